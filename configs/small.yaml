@@ -1,0 +1,28 @@
+# Real pretrained models that run and train on a laptop's CPU.
+members:
+  reasoner:
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    max_new_tokens: 20
+  observer:
+    model: HuggingFaceTB/SmolVLM-256M-Instruct
+    max_new_tokens: 24
+  teacher:
+    model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+    dtype: bfloat16
+    max_new_tokens: 24
+
+societies:
+  observer-alone: {letters: true}
+
+sft:
+  learning_rate: 3.0e-4
+  epochs: 2
+  batch_size: 8
+  warmup_steps: 4
+
+ppo:
+  learning_rate: 1.0e-4
+  batch_size: 16
+  num_ppo_epochs: 1
+  num_mini_batches: 2
+  validation_size: 64

@@ -1,0 +1,3 @@
+from immo.cli import main
+
+main()

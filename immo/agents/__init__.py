@@ -1,0 +1,1 @@
+"""Who can speak: local models, endpoints, a person, a script."""

@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from immo.agents.settings import Stage
+from immo.config import Values, merge
+
+ConfigOption = Annotated[
+    str | None,
+    Option("--config", metavar="NAME|FILE", help="tiny, small (the default), paper, or a YAML file."),
+]
+RunOption = Annotated[Path | None, Option("--run", metavar="RUN", help="Use this run's trained members.")]
+StageOption = Annotated[
+    Stage | None, Option("--stage", help="Which of the run's weights. Default: the latest.")
+]
+CastOption = Annotated[
+    Path | None, Option("--cast", metavar="FILE", help="YAML with more members and a cast.")
+]
+SocietyOption = Annotated[
+    str | None, Option("--society", metavar="NAME", help="A built-in society, or file.py:function.")
+]
+SetOption = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")]
+TrustOption = Annotated[
+    bool, Option("--trust", help="Let a run folder run the code and contact the addresses that it names.")
+]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
+TaskOption = Annotated[
+    str | None, Option("--task", metavar="TASK", help="scienceqa, aokvqa, snli-ve, shapes, or your own file.")
+]
+DataOption = Annotated[
+    str | None, Option("--data", metavar="PATH", help="A benchmark's folder, or a folder of such folders.")
+]
+QuestionOption = Annotated[
+    str | None, Option("--question", metavar="TEXT", help="The question for plain labelled photos.")
+]
+LimitOption = Annotated[int | None, Option("--limit", min=1, metavar="N", help="Take a seeded sample of N.")]
+
+
+def flags(values: dict[str, Any]) -> Values:
+    """Config changes from `{"data.path": data, ...}`, leaving out the flags that were not given."""
+    changes: Values = {}
+    for key, value in values.items():
+        if value is not None:
+            for part in reversed(key.split(".")):
+                value = {part: value}
+            changes = merge(changes, value)
+    return changes

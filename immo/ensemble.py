@@ -1,0 +1,171 @@
+"""The members that a config names, loaded when they first speak."""
+
+import gc
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from immo.agents.settings import MemberSettings, Stage
+from immo.config import Config, Values, flatten, merge, parse_overrides, read_values, validate
+from immo.episode import Agent, Episode
+from immo.errors import UserError, unknown
+from immo.plugins import names_a_file
+from immo.runs.folder import Run
+from immo.runtime import Cast, Job, Runtime, Society
+from immo.societies import find_society
+
+DEFAULT_PRESET = "small"
+# These change how fast or where a member runs, not what it is.
+PLACEMENT = {"device", "batch_size", "kv_cache_mb", "feature_cache_mb", "gradient_checkpointing"}
+
+
+@dataclass
+class Ensemble:
+    """distrusted: code and addresses that only a run folder names. agents: those loaded, or put there."""
+
+    config: Config
+    weights: Mapping[str, Path] = field(default_factory=dict)
+    run: Run | None = None
+    stage: Stage = "base"
+    distrusted: frozenset[str] = frozenset()
+    trust: bool = False
+    agents: dict[str, Agent | Society] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.config.members or name in self.agents
+
+    def __getitem__(self, name: str) -> Agent | Society:
+        if name not in self.agents:
+            self.agents[name] = self._load(name)
+        return self.agents[name]
+
+    def society(self, name: str | None = None, **settings: Any) -> Society:
+        """The named society, or the configured one, with the config's settings and cast."""
+        return self._society(name or self.config.society, settings, self.config.cast)
+
+    def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
+        return Runtime(self).run(jobs, width)
+
+    def unload(self, name: str) -> None:
+        self.agents.pop(name, None)
+        gc.collect()
+
+    def vouch_for(self, value: str) -> str:
+        if value in self.distrusted:
+            raise UserError(
+                f"The run folder asks to run or contact {value!r}. If you trust the folder, add --trust."
+            )
+        return value
+
+    def resolve(self, name: str) -> tuple[MemberSettings, Path | None, int]:
+        """A member's settings, trained weights and seed, following `run:` to the run that trained it."""
+        if name not in self.config.members:
+            raise UserError(f"{unknown('member', name, self.config.members)} Add it under `members`.")
+        member = self.config.members[name]
+        if member.run:
+            source = open_ensemble(run=member.run, stage=member.stage, trust=self.trust)
+            origin = member.member or name
+            if origin in source and source.config.members[origin].run:
+                raise UserError(f"{member.run} took {origin} from another run. Name that run itself.")
+            settings, weights, seed = source.resolve(origin)
+            return settings, self.weights.get(name, weights), seed
+        for value in _risks(member.model_dump()):
+            self.vouch_for(value)
+        return member, self.weights.get(name), self.config.seed
+
+    def fingerprint(self, society: Society) -> dict[str, Any]:
+        """All that decides what the society says, as JSON. Loads no model."""
+        members = {}
+        for name, member in self.config.members.items():
+            if name != self.config.prep.teacher:
+                weights = self.resolve(name)[1] if member.run else self.weights.get(name)
+                members[name] = member.model_dump(mode="json", exclude=PLACEMENT, exclude_defaults=True)
+                members[name]["weights"] = _digest(sorted(weights.glob("*.safetensors"))) if weights else None
+        own_file = not society.function.__module__.startswith("immo.")
+        return {
+            "society": society.name,
+            "source": _digest([Path(society.function.__code__.co_filename)]) if own_file else None,
+            "settings": {key: repr(value) for key, value in society.settings.items()},
+            "cast": dict(society.cast),
+            "members": members,
+            "seed": self.config.seed,
+        }
+
+    def _society(self, name: str, settings: Mapping[str, Any], cast: Cast) -> Society:
+        function = find_society(self.vouch_for(name))
+        short_name = function.__name__ if names_a_file(name) else name
+        return Society(function, {**self.config.societies.get(short_name, {}), **settings}, cast, short_name)
+
+    def _load(self, name: str) -> Agent | Society:
+        member, weights, seed = self.resolve(name)
+        if member.society:
+            return self._society(member.society, member.settings, member.cast)
+        if member.person:
+            from immo.agents.person import PersonAgent
+
+            return PersonAgent()
+        if member.endpoint:
+            from immo.agents.endpoint import EndpointAgent
+
+            return EndpointAgent(member)
+        from immo.agents.local import LocalAgent
+
+        return LocalAgent(name, member, weights, seed)
+
+
+def open_ensemble(
+    config: str | Path | None = None,
+    run: str | Path | None = None,
+    stage: Stage | None = None,
+    *,
+    cast: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    changes: Values | None = None,
+    trust: bool = False,
+) -> Ensemble:
+    """From a config or a run. A `cast` file, then `changes`, then `overrides` are laid over its values."""
+    if config and run:
+        raise UserError("Give --config or --run, not both. --set and --cast change a run's settings.")
+    if stage not in (None, "base") and not run:
+        raise UserError(f"--stage {stage} needs the run that holds those weights. Add --run RUN.")
+    given = merge(merge(read_values(cast) if cast else {}, changes or {}), parse_overrides(overrides))
+    if not run:
+        return Ensemble(validate(merge(read_values(config or DEFAULT_PRESET), given)), trust=trust)
+
+    folder = Run.open(run)
+    stored = folder.config
+    merged = validate(merge(stored.model_dump(), given))
+    stage = stage or folder.latest_stage()
+    weights = {
+        name: path
+        for name, path in folder.weights(stage).items()
+        if name in stored.members and _same_base(stored.members[name], merged.members[name])
+    }
+    distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, flatten(given).values()))
+    return Ensemble(merged, weights, folder, stage, frozenset(distrusted), trust)
+
+
+def _same_base(a: MemberSettings, b: MemberSettings) -> bool:
+    return (a.model, a.build, a.run, a.is_local) == (b.model, b.build, b.run, b.is_local)
+
+
+def _risks(values: Mapping[str, Any]) -> set[str]:
+    flat = flatten(values)
+    risks = set()
+    for key, value in flat.items():
+        if isinstance(value, str) and (names_a_file(value) or key.endswith("endpoint.url")):
+            risks.add(value)
+        elif key.endswith("trust_remote_code") and value:
+            risks.add(str(flat.get(key.removesuffix("trust_remote_code") + "model")))
+    return risks
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]

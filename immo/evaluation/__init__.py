@@ -1,0 +1,1 @@
+"""Resumable evaluation, statistics and exports."""

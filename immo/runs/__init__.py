@@ -1,0 +1,1 @@
+"""Run folders and the formats stored in them."""

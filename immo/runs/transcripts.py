@@ -1,0 +1,90 @@
+"""Episodes as JSON. Image paths are relative to the file's folder when the image is kept inside it."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from immo.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, Turn
+from immo.images import image_on_disk
+from immo.runs.files import Record
+
+VERSION = 1
+
+
+def problem_to_json(problem: Problem, folder: Path) -> Record:
+    return {
+        "question": problem.question,
+        "choices": list(problem.choices),
+        "hint": problem.hint,
+        "image": _image_to_json(problem.image, folder),
+    }
+
+
+def problem_from_json(record: Record, folder: Path) -> Problem:
+    image = _image_from_json(record.get("image"), folder)
+    return Problem(record["question"], tuple(record.get("choices") or ()), record.get("hint") or "", image)
+
+
+def episode_to_json(episode: Episode, folder: Path) -> Record:
+    """`folder` is where the record will be stored. Images that have no file are copied into it."""
+    problem = problem_to_json(episode.problem, folder)
+    turns = []
+    for turn in episode.turns:
+        same_image = turn.call.image == episode.problem.image
+        turns.append(
+            asdict(replace(turn.call, image=None))
+            | {"image": problem["image"] if same_image else _image_to_json(turn.call.image, folder)}
+            | asdict(replace(turn.reply, tokens=None))
+            | {"tokens": _tokens_to_json(turn.reply.tokens), "replayed": turn.replayed}
+        )
+    return {
+        "version": VERSION,
+        "id": episode.id,
+        "rollout": episode.rollout,
+        **problem,
+        "reply": episode.answer,
+        "error": episode.error,
+        "notes": episode.notes,
+        "turns": turns,
+    }
+
+
+def episode_from_json(record: Record, folder: Path) -> Episode:
+    turns = [_turn_from_json(turn, folder) for turn in record["turns"]]
+    problem = problem_from_json(record, folder)
+    return Episode(
+        record["id"], problem, record["rollout"], turns, record["reply"], record["error"], record["notes"]
+    )
+
+
+def _turn_from_json(record: Record, folder: Path) -> Turn:
+    call: dict[str, Any] = {name: record[name] for name in Call.__dataclass_fields__}
+    call |= {
+        "messages": tuple(Message(**message) for message in record["messages"]),
+        "image": _image_from_json(record["image"], folder),
+        "choices": tuple(record["choices"]),
+        "stop": tuple(record["stop"]),
+    }
+    reply: dict[str, Any] = {name: record[name] for name in Reply.__dataclass_fields__}
+    if tokens := record["tokens"]:
+        sequences = (tuple(tokens[name]) for name in ("prompt_ids", "reply_ids", "logprobs"))
+        reply["tokens"] = Tokens(*sequences, allowed=tuple(map(tuple, tokens["allowed"])))  # type: ignore[misc]
+    return Turn(Call(**call), Reply(**reply), record["replayed"])
+
+
+def _tokens_to_json(tokens: Tokens | None) -> Record | None:
+    return {name: getattr(tokens, name) for name in Tokens.__dataclass_fields__} if tokens else None
+
+
+def _image_to_json(image: ImageRef | None, folder: Path) -> str | None:
+    if image is None:
+        return None
+    try:
+        path = image_on_disk(image, folder / "images")
+    except OSError:  # The episode records why it could not be read.
+        return image.source
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+
+
+def _image_from_json(path: str | None, folder: Path) -> ImageRef | None:
+    return ImageRef(str(folder / path)) if path else None

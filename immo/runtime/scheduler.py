@@ -1,0 +1,234 @@
+"""Many episodes at once, their calls gathered into one batch per member."""
+
+import asyncio
+import itertools
+import random
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
+
+from immo.episode import Agent, Call, Choose, Episode, Problem, Reply, Turn
+from immo.errors import UserError
+from immo.runtime.loop import idle_stopping_loop, run_until_idle
+from immo.runtime.society import Society
+from immo.seeding import derive_seed
+
+Script = Callable[[Call], Reply | None]
+
+
+class Members(Protocol):
+    def __contains__(self, name: str, /) -> bool: ...
+
+    def __getitem__(self, name: str, /) -> Agent | Society: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One episode to run.
+
+    seed: with `id` and each call's key, fixes all sampling; `rollout` tells repeats apart.
+    temperature: one for all members, or a function of the member's name. 0 is greedy.
+    script: serves a call from a record, or returns None to have the member reply.
+    """
+
+    society: Society
+    problem: Problem
+    id: str = "0"
+    rollout: int = 0
+    seed: int = 0
+    temperature: float | Callable[[str], float] = 0.0
+    choose: Choose = "constrained"
+    script: Script | None = None
+    on_turn: Callable[[Turn], None] | None = None
+
+
+@dataclass(slots=True)
+class _Waiting:
+    scene: "_Scene"
+    call: Call
+    reply: asyncio.Future[str]
+
+
+@dataclass(slots=True)
+class _Scene:
+    """A society in an episode. A member that is itself a society gets a scene under its role's prefix."""
+
+    runtime: "Runtime"
+    job: Job
+    episode: Episode
+    society: Society
+    prefix: str = ""
+    depth: int = 0
+    calls_by_role: Counter[str] = field(default_factory=Counter)
+    member_by_role: dict[str, str] = field(default_factory=dict)
+
+    async def play(self, problem: Problem, key: str = "") -> str:
+        # Not seeded by rollout: a branch must meet the draws that its trunk met.
+        rng = random.Random(derive_seed(self.job.seed, self.job.id, key))
+        answer = await self.society.play(problem, self, rng)
+        if answer is None:
+            raise TypeError(f"the society {self.society.name} returned None, not its answer")
+        return str(answer)
+
+    def note(self, name: str, value: Any) -> None:
+        self.episode.notes[self.prefix + name] = value
+
+    def speak(self, call: Call) -> Awaitable[str]:
+        job, role, member = self.job, self.prefix + call.role, self._member(call)
+        key = f"{role}#{self.calls_by_role[role]}"
+        self.calls_by_role[role] += 1
+        call = replace(
+            call,
+            key=key,
+            role=role,
+            member=member,
+            temperature=job.temperature(member) if callable(job.temperature) else job.temperature,
+            choose=job.choose,
+            seed=derive_seed(job.seed, job.id, job.rollout, key),
+        )
+        waiting = _Waiting(self, call, self.runtime._loop.create_future())
+        self.runtime._waiting.append(waiting)
+        return waiting.reply
+
+    def _member(self, call: Call) -> str:
+        """By the cast, else the member of the role's name, else by whether the role is first shown an image."""
+        if call.role not in self.member_by_role:
+            name = call.role.split("/")[0]
+            if name not in self.runtime.members:
+                name = "observer" if call.image else "reasoner"
+            self.member_by_role[call.role] = self.society.member_for(call.role) or name
+        return self.member_by_role[call.role]
+
+    def record(self, turn: Turn) -> None:
+        self.episode.turns.append(turn)
+        if self.job.on_turn:
+            self.job.on_turn(turn)
+
+
+class Runtime:
+    """Use `run` for a list of jobs, or `submit` and `step` when they arrive over time."""
+
+    _MAX_NESTING = 16
+
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self._waiting: list[_Waiting] = []
+        self._finished: list[Episode] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = idle_stopping_loop(lambda: bool(self._waiting or self._finished or not self._tasks))
+        self.live = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
+        """Yield episodes as they end, with at most `width` under way, then close."""
+        queue = iter(jobs)
+        with self:
+            while True:
+                for job in itertools.islice(queue, width and width - self.live):
+                    self.submit(job)
+                if not self.live:
+                    return
+                yield from self.step()
+
+    def submit(self, job: Job) -> Episode:
+        """Returns the episode, which fills as `step` is called."""
+        scene = _Scene(self, job, Episode(job.id, job.problem, job.rollout), job.society)
+        self.live += 1
+        self._start(self._play(scene))
+        return scene.episode
+
+    def step(self) -> list[Episode]:
+        """Answer every waiting call, run on until all wait again, and return the episodes that ended."""
+        run_until_idle(self._loop)
+        batches: dict[str, list[_Waiting]] = defaultdict(list)
+        for waiting in self._take_waiting():
+            batches[waiting.call.member].append(waiting)
+        for name in sorted(batches):
+            self._serve(self.members[name], batches[name])
+        run_until_idle(self._loop)
+        finished, self._finished = self._finished, []
+        self.live -= len(finished)
+        return finished
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        for task in asyncio.all_tasks(self._loop):
+            task.cancel()
+        self._tasks.clear()
+        run_until_idle(self._loop)
+        self._loop.close()
+
+    def _start(self, coroutine: Any) -> None:
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _take_waiting(self) -> Iterator[_Waiting]:
+        """The calls that need a member, in key order. Scripted ones are served on the way."""
+        taken, self._waiting = self._waiting, []
+        taken.sort(key=lambda w: (w.scene.job.id, w.scene.job.rollout, _natural(w.call.key)))
+        for waiting in taken:
+            episode, script = waiting.scene.episode, waiting.scene.job.script
+            if waiting.reply.done() or episode.answer is not None or episode.error is not None:
+                waiting.reply.cancel()
+                continue
+            try:
+                scripted = script(waiting.call) if script else None
+            except LookupError as error:
+                _deliver(waiting, error)
+                continue
+            if scripted is None:
+                yield waiting
+            else:
+                _deliver(waiting, scripted, replayed=True)
+
+    def _serve(self, member: Agent | Society, batch: list[_Waiting]) -> None:
+        if isinstance(member, Society):
+            for waiting in batch:
+                self._start(self._delegate(member, waiting))
+            return
+        for waiting, result in zip(batch, member.respond([w.call for w in batch]), strict=True):
+            _deliver(waiting, result)
+
+    async def _play(self, scene: _Scene) -> None:
+        try:
+            scene.episode.answer = await scene.play(scene.job.problem)
+        except Exception as error:
+            scene.episode.error = f"{type(error).__name__}: {error}"
+        self._finished.append(scene.episode)
+
+    async def _delegate(self, society: Society, waiting: _Waiting) -> None:
+        outer, call = waiting.scene, waiting.call
+        # One counter for the whole episode keeps keys unique when a nested society is asked twice.
+        scene = _Scene(
+            self, outer.job, outer.episode, society, f"{call.role}/", outer.depth + 1, outer.calls_by_role
+        )
+        problem = Problem(call.messages[-1].text, call.choices, image=call.image)
+        try:
+            if scene.depth > self._MAX_NESTING:
+                raise UserError(f"The member {call.member} contains itself. Give it a cast of its own.")
+            _deliver(waiting, Reply(await scene.play(problem, call.key)))
+        except Exception as error:
+            _deliver(waiting, error)
+
+
+def _natural(key: str) -> list[str]:
+    return [part.zfill(9) if part.isdigit() else part for part in key.replace("#", "/").split("/")]
+
+
+def _deliver(waiting: _Waiting, result: Reply | Exception, replayed: bool = False) -> None:
+    if waiting.reply.done():
+        return
+    if isinstance(result, Exception):
+        waiting.reply.set_exception(result)
+        waiting.reply.exception()  # Marks it as seen, in case the episode has failed by then.
+    else:
+        waiting.scene.record(Turn(waiting.call, result, replayed))
+        waiting.reply.set_result(result.text)

@@ -1,0 +1,91 @@
+"""What a plain async function's signature says about the society that it is."""
+
+import inspect
+import random
+import typing
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from immo.episode import Problem
+from immo.errors import UserError, unknown
+from immo.runtime.role import Role, Stage
+
+Cast = Mapping[str, str | Sequence[str]]
+
+_GENERATOR = "rng"
+
+
+@dataclass(frozen=True)
+class Society:
+    """`function(problem, role, ..., *, setting=default, ..., rng)`, with its settings and cast.
+
+    A role annotated as a sequence gets one `Role` for each member that the cast lists.
+    """
+
+    function: Callable[..., Awaitable[Any]]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    cast: Cast = field(default_factory=dict)
+    name: str = ""
+    roles: tuple[str, ...] = field(init=False)
+    _panels: frozenset[str] = field(init=False, repr=False)
+    _takes_generator: bool = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        name = self.name or self.function.__name__
+        if not inspect.iscoroutinefunction(self.function):
+            raise UserError(f"The society {name} must be declared with `async def`.")
+        parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+        roles = [p for p in parameters if p.kind is not p.KEYWORD_ONLY and p.name != _GENERATOR]
+        options = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != _GENERATOR}
+        derived = {
+            "name": name,
+            "settings": _checked(name, self.settings, options),
+            "roles": tuple(p.name for p in roles),
+            "_panels": frozenset(p.name for p in roles if typing.get_origin(p.annotation) is not None),
+            "_takes_generator": any(p.name == _GENERATOR for p in parameters),
+        }
+        for attribute, value in derived.items():
+            object.__setattr__(self, attribute, value)
+
+    def play(self, problem: Problem, stage: Stage, rng: random.Random) -> Awaitable[Any]:
+        arguments: dict[str, Any] = {_GENERATOR: rng} if self._takes_generator else {}
+        for name in self.roles:
+            role, members = Role(name, stage), self.cast.get(name, "")
+            if not isinstance(members, str):
+                arguments[name] = [role / seat for seat in range(len(members))]
+            else:
+                arguments[name] = [role / 0] if name in self._panels else role
+        return self.function(problem, **arguments, **self.settings)
+
+    def member_for(self, role: str) -> str | None:
+        """The cast's entry for the role, or for the nearest role above it."""
+        parts = role.split("/")
+        for depth in range(len(parts), 0, -1):
+            entry = self.cast.get("/".join(parts[:depth]))
+            if isinstance(entry, str):
+                return entry
+            if entry and depth < len(parts) and parts[depth].isdigit():
+                return entry[int(parts[depth]) % len(entry)]
+        return None
+
+
+def _checked(name: str, given: Mapping[str, Any], options: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    settings = {}
+    for key, value in given.items():
+        if key not in options:
+            raise UserError(f"societies.{name}: {unknown('setting', key, options)}")
+        annotation = options[key].annotation
+        if annotation is inspect.Parameter.empty:
+            annotation = Any
+        adapter = TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
+        try:
+            [settings[key]] = adapter.validate_python([value])
+        except ValidationError as error:
+            raise UserError(f"societies.{name}.{key}: {error.errors()[0]['msg']}.") from error
+    for key, option in options.items():
+        if option.default is inspect.Parameter.empty and key not in settings:
+            raise UserError(f"The society {name} needs a setting. Add --set societies.{name}.{key}=VALUE.")
+    return settings

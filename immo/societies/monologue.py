@@ -1,0 +1,73 @@
+from pydantic import NonNegativeInt
+
+from immo.episode import Message, Problem
+from immo.runtime import Role
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION, READY, decide, describe, state
+
+INSTRUCTIONS = (
+    "You solve problems about a picture that you cannot see. "
+    "Ask an observer short questions about what is in the picture, then answer."
+)
+MAY_STOP = f'Once you know enough, say "{READY}" in place of a question.'
+ASK = "Ask the observer."
+CONCLUDE = "Now solve the problem."
+
+# Small untuned models restate the task when told to ask. Shown how, they ask.
+EXAMPLES = (
+    (
+        Problem("What season is it?", ("summer", "winter", "spring")),
+        "A boy stands in a garden.",
+        (("What is the boy wearing?", "A thick coat."), ("What is on the ground?", "Snow.")),
+        1,
+    ),
+    (
+        Problem("What is the woman's job?", ("baker", "pilot", "nurse")),
+        "A woman is working indoors.",
+        (("What is the woman holding?", "A tray of bread."), ("Where is she standing?", "By an oven.")),
+        0,
+    ),
+)
+
+
+async def monologue(
+    problem: Problem,
+    reasoner: Role,
+    observer: Role,
+    *,
+    turns: NonNegativeInt = 2,
+    early_answer: bool = False,
+    letters: bool = False,
+    instructions: str = INSTRUCTIONS,
+    examples: bool = True,
+) -> str:
+    """A Reasoner that cannot see the picture questions an Observer about it, then answers."""
+    system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
+    talk = [Message("system", system)] if system else []
+    if examples:
+        talk += _worked_examples(letters)
+
+    news = state(problem, letters=letters)
+    if problem.image:
+        news = state(problem, caption=await describe(observer, problem.image), letters=letters)
+        for _ in range(turns):
+            talk.append(Message("user", f"{news}\n{ASK}"))
+            question = await reasoner(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
+            talk.append(Message("assistant", f"Question: {question}"))
+            if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
+                news = ""
+                break
+            news = f"Observer: {await observer(question, image=problem.image, stop=ONE_LINE)}"
+    talk.append(Message("user", f"{news}\n{CONCLUDE}".lstrip()))
+    return await decide(reasoner, talk, problem, letters=letters)
+
+
+def _worked_examples(letters: bool) -> list[Message]:
+    talk = []
+    for problem, caption, exchanges, right in EXAMPLES:
+        news = state(problem, caption=caption, letters=letters)
+        for question, answer in exchanges:
+            talk += [Message("user", f"{news}\n{ASK}"), Message("assistant", f"Question: {question}")]
+            news = f"Observer: {answer}"
+        final = "ABC"[right] if letters else problem.choices[right]
+        talk += [Message("user", f"{news}\n{CONCLUDE}"), Message("assistant", f"Answer: {final}")]
+    return talk

@@ -1,0 +1,1 @@
+"""Benchmarks, users' files, the answer parser and metrics. No torch."""

@@ -1,0 +1,1 @@
+"""Dialogues, SFT, rewards, advantages, PPO and checkpoints."""

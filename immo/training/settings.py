@@ -1,0 +1,124 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from immo.settings import Settings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class PrepSettings(Settings):
+    task: str = "aokvqa"
+    """The source task, whose rationales become dialogues."""
+    limit: PositiveInt | None = None
+    """Take a seeded sample of this many problems."""
+    teacher: str = "teacher"
+    """The member that writes dialogues, or `rules` for the shapes world's rule-based teacher."""
+    turns: NonNegativeInt = 2
+    """Questions in each dialogue."""
+    attempts: PositiveInt = 3
+    """Tries per problem before it is rejected."""
+    temperature: PositiveFloat = 0.7
+    """For every try but the first, which is greedy."""
+    min_accepted: Share = 0.2
+    """Stop if a smaller share is accepted once `patience` problems are done."""
+    patience: PositiveInt = 32
+    """See `min_accepted`."""
+    direct_share: Share = 0.1
+    """The share of problems that also get a dialogue without an image, their rationale as the context."""
+    width: PositiveInt = 16
+    """Problems under way at once."""
+
+
+class CheckpointSettings(Settings):
+    every_steps: PositiveInt | None = None
+    """Save after this many steps."""
+    every_minutes: PositiveFloat = 5
+    """Save after this much time."""
+    keep: Annotated[int, Field(ge=2)] = 2
+    """Checkpoints kept. At least two, so that a torn one has a fallback."""
+
+
+class _UpdateSettings(Settings):
+    members: list[str] | None = None
+    """Who trains, in this order. Default: every local member that speaks, in order of first speaking."""
+    learning_rate: PositiveFloat | dict[str, PositiveFloat] = 1e-4
+    """One rate, or one for each member."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this norm."""
+    micro_batch_tokens: PositiveInt = 2048
+    """Tokens, padding included, in one forward pass. It changes memory use, not the update."""
+
+
+class SftSettings(_UpdateSettings):
+    dialogues: str | None = None
+    """Your own dialogues file, in place of the run's."""
+    limit: PositiveInt | None = None
+    """Take a seeded sample of this many dialogues."""
+    epochs: PositiveFloat | dict[str, PositiveFloat] = 1
+    """Passes over the dialogues: one number, or one for each member."""
+    batch_size: PositiveInt = 16
+    """Dialogues in one optimizer step."""
+    warmup_steps: NonNegativeInt = 10
+    """The rate rises over this many steps, then falls linearly."""
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of dialogues kept for the held-out loss, split by image."""
+
+
+class PpoSettings(_UpdateSettings):
+    task: str = "scienceqa"
+    """The target task. It needs answers, not dialogues."""
+    limit: PositiveInt | None = None
+    """Take a seeded sample of this many training problems."""
+    epochs: PositiveInt = 2
+    """Epochs in all. Each trains one member, and the members take turns."""
+    epoch_size: PositiveInt | None = None
+    """Problems in one epoch. Default: all."""
+    max_minutes: PositiveFloat | None = None
+    """A cap on training time, divided evenly among the epochs. Each takes at least one step."""
+    batch_size: PositiveInt = 64
+    """Problems in one step."""
+    num_mini_batches: PositiveInt = 1
+    """Optimizer steps in one pass over a batch."""
+    num_ppo_epochs: PositiveInt = 4
+    """Passes over a batch."""
+    anneal: bool = False
+    """Lower the learning rate linearly over the epochs."""
+    temperature: PositiveFloat = 1.0
+    """The active member's sampling temperature."""
+    frozen_temperature: NonNegativeFloat = 0.0
+    """The other members' temperature. 0 is greedy, as in eval."""
+    advantage: Literal["gae", "group", "branch"] = "gae"
+    """gae uses a value head; group compares whole rollouts of a problem; branch compares one turn's alternatives."""
+    group_size: Annotated[int, Field(ge=2)] = 4
+    """Rollouts of each problem, for group and branch."""
+    gamma: Share = 1.0
+    """The discount per token."""
+    lam: Share = 1.0
+    """GAE's lambda. 1 by default, because the Observer's critic never sees the problem."""
+    cliprange: PositiveFloat = 0.2
+    """How far the probability ratio may leave 1."""
+    cliprange_value: PositiveFloat = 0.2
+    """How far a value may leave its old estimate."""
+    vf_coef: NonNegativeFloat = 0.1
+    """The weight of the value loss."""
+    kl_coef: NonNegativeFloat = 0.05
+    """The weight of the KL against the member's SFT weights; with `kl_target`, its starting value."""
+    kl_target: PositiveFloat | None = None
+    """Adapt `kl_coef` toward this KL per trajectory."""
+    kl_horizon: PositiveInt = 10_000
+    """Trajectories over which `kl_coef` adapts."""
+    max_kl: PositiveFloat = 100
+    """Stop when the KL per trajectory exceeds this."""
+    reward: str = "exact_match"
+    """exact_match, or your own `file.py:function` of (example, episode)."""
+    question_cost: NonNegativeFloat = 0.0
+    """Taken from the reward for each question asked."""
+    validation_size: NonNegativeInt = 256
+    """Validation problems scored after each epoch, to keep the best weights. 0 keeps the last."""
+
+    @model_validator(mode="after")
+    def _mini_batches_fit(self) -> Self:
+        if self.num_mini_batches > self.batch_size:
+            raise ValueError("num_mini_batches cannot exceed batch_size.")
+        return self
