@@ -1,6 +1,46 @@
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
 from immo.settings import Settings
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+AnswerFormat = Literal["text", "letter", "index0", "index1"]
+Column = Literal["id", "question", "image", "choices", "answer", "hint", "rationale", "split", "group"]
 
 
 class DataSettings(Settings):
     path: str | None = None
     """A benchmark's folder, or a folder of such folders (--data). Default: the Hub."""
+    images: str | None = None
+    """The folder of images, when they are not where the benchmark or your file leads one to expect."""
+    direct_answer: bool = False
+    """Ask A-OKVQA without its choices, and score it against the annotators' ten answers."""
+    question: str | None = None
+    """The question for plain labelled photos, and for rows that have none (--question)."""
+    choices: tuple[str, ...] = ()
+    """The choices for rows that have none. Default for labelled photos: their labels."""
+    columns: dict[Column, str | tuple[str, ...]] = {}  # noqa: RUF012
+    """Your file's name for a column that is not recognised. `choices` also takes a list of names."""
+    answer_format: AnswerFormat | None = None
+    """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
+    choice_separator: Annotated[str, Field(min_length=1)] | None = None
+    """What separates the choices within one cell. Default: the first of newline | ; , that the file uses."""
+    sheet: str | None = None
+    """The workbook's sheet to read. Default: the only one that holds problems."""
+    encoding: str | None = None
+    """Your file's encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252, whichever it is."""
+    skip_bad_rows: bool = False
+    """Leave out bad rows and count them, in place of refusing the file."""
+    val_share: Share = 0.1
+    """The share of images held out of training for validation, where the task has no split for that."""
+    test_share: Share = 0.1
+    """The share of images held out for `immo eval`, where your file has no split column."""
+    split_seed: int = 0
+    """Seeds those hold-outs. It is apart from `seed`, so that runs with different seeds share one test set."""
+
+    @model_validator(mode="after")
+    def _leaves_something_to_train_on(self) -> Self:
+        if self.val_share + self.test_share >= 1:
+            raise ValueError("val_share and test_share must add up to less than 1.")
+        return self

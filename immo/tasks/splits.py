@@ -1,0 +1,53 @@
+"""Names of splits, seeded hold-outs and seeded samples."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from immo.seeding import derive_seed
+from immo.tasks.example import Example
+
+Item = TypeVar("Item")
+
+ALL = "all"
+SPLITS = ("train", "val", "test")
+_ALIASES = {"training": "train", "validation": "val", "valid": "val", "dev": "val", "testing": "test"}
+
+
+def split_name(text: str) -> str:
+    name = text.strip().lower()
+    return _ALIASES.get(name, name)
+
+
+def family_of(example: Example) -> str:
+    return example.family or (example.problem.image.source if example.problem.image else example.id)
+
+
+def hold_out(
+    items: Sequence[Item], shares: Sequence[float], seed: int, key: Callable[[Item], str]
+) -> list[list[Item]]:
+    """One part for each share of the keys, then the rest. Items with one key stay together, and in order.
+
+    Each part gets at least one key, as long as one is left for the rest. Keys are ranked by a seeded hash,
+    so the order of the items does not matter and new items move few of the old ones.
+    """
+    keys = [key(item) for item in items]
+    ranked = sorted(set(keys), key=lambda name: derive_seed("hold out", seed, name))
+    part_of: dict[str, int] = {}
+    for part, share in enumerate(shares):
+        start = len(part_of)
+        end = min(start + max(1, round(share * len(ranked))), len(ranked) - 1)
+        part_of |= dict.fromkeys(ranked[start:end], part)
+    parts: list[list[Item]] = [[] for _ in range(len(shares) + 1)]
+    for item, name in zip(items, keys, strict=True):
+        parts[part_of.get(name, -1)].append(item)
+    return parts
+
+
+def sample(items: Sequence[Item], limit: int | None, seed: int) -> Sequence[Item]:
+    """A seeded sample, in the items' own order. A larger limit keeps all that a smaller one took."""
+    if limit is None or limit >= len(items):
+        return items
+    order = list(range(len(items)))
+    random.Random(derive_seed("sample", seed)).shuffle(order)
+    return [items[index] for index in sorted(order[:limit])]
