@@ -1,0 +1,64 @@
+"""Two checks that answers come from the picture: swap the pictures, and read what the Observer says."""
+
+import random
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import replace
+
+from immo.episode import Episode
+from immo.errors import UserError
+from immo.evaluation.problems import image_digests
+from immo.seeding import derive_seed
+from immo.tasks.example import Example
+
+FLAG_ABOVE = 0.5
+
+_ANNOUNCEMENT = re.compile(r"^(?:the )?(?:correct |right |best |final )?(?:answer|choice|option)(?: is)? ")
+_YES_OR_NO_QUESTION = re.compile(r"(?:is|are|was|were|do|does|did|has|have|can|could|will|would)\b")
+
+
+def with_swapped_images(examples: Sequence[Example], seed: int) -> list[Example]:
+    """Each problem with another's picture. No problem keeps its own, even under another file name."""
+    digests = image_digests(examples)
+    by_content = {content: image for image, content in digests.items()}
+    if len(by_content) < 2:
+        raise UserError("Swapping needs two different images or more. Raise --limit, or drop --swap-images.")
+    ring = sorted(by_content)
+    random.Random(derive_seed(seed, "swap")).shuffle(ring)
+    following = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    return [
+        replace(example, problem=replace(example.problem, image=by_content[following[digests[image]]]))
+        if (image := example.problem.image)
+        else example
+        for example in examples
+    ]
+
+
+def observations_naming_a_choice(episode: Episode) -> list[bool]:
+    """One entry for each `observe` turn of a problem that has choices."""
+    choices, question, named = episode.problem.choices, "", []
+    for turn in episode.turns if choices else ():
+        if turn.call.kind == "ask":
+            question = turn.text
+        elif turn.call.kind == "observe":
+            named.append(names_a_choice(turn.text, question, choices))
+    return named
+
+
+def names_a_choice(reply: str, question: str, choices: Sequence[str]) -> bool:
+    """Whether the reply is just a choice or its letter, or announces one, and the question did not offer it."""
+    said, announced = _ANNOUNCEMENT.subn("", _words(reply))
+    asked = _words(question)
+    if said in ("yes", "no") and _YES_OR_NO_QUESTION.match(asked):
+        return False
+    for label in filter(None, [*map(_words, choices), *string.ascii_lowercase[: len(choices)]]):
+        if announced and f"{said} ".startswith(f"{label} "):
+            return True
+        if said == label and not (" or " in asked and f" {label} " in f" {asked} "):
+            return True
+    return False
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", text.casefold()))

@@ -1,0 +1,123 @@
+"""An eval's folder: what it measures, its transcripts as they end, and its result."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from immo import processes
+from immo.config import flatten
+from immo.ensemble import Ensemble
+from immo.episode import Episode
+from immo.errors import UserError
+from immo.evaluation.outcomes import Outcome
+from immo.evaluation.problems import digest, problem_digests
+from immo.runs import transcripts
+from immo.runs.files import Record, append_lines, read_json, read_lines, write_atomically, write_json
+from immo.runtime import Society
+from immo.tasks import Task
+
+VERSION = 1
+EVALS_WITHOUT_A_RUN = Path("runs/evals")
+
+
+def eval_settings(
+    ensemble: Ensemble, task: Task, society: Society, problems: Mapping[str, str], swap_images: bool
+) -> Record:
+    """All that decides the transcripts. Only evals that agree on these may share a folder."""
+    settings = ensemble.fingerprint(society) | {
+        "choose": ensemble.config.eval.choose,
+        "swap_images": swap_images,
+        "problems": digest(problems),
+        "immo": version("immo"),
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def eval_folder(ensemble: Ensemble, task: Task, society: Society, *, swap_images: bool = False) -> Path:
+    """A folder of its own for each choice of weights, data and settings: in the run, if there is one."""
+    settings = eval_settings(ensemble, task, society, problem_digests(task.examples), swap_images)
+    words = [Path(task.name).stem[:40], task.split, society.name, ensemble.stage, "swapped" * swap_images]
+    name = re.sub(r"[^\w-]+", "_", "-".join([*filter(None, words), digest(settings)[:8]]))
+    return (ensemble.run.evals if ensemble.run else EVALS_WITHOUT_A_RUN) / name
+
+
+@dataclass(frozen=True)
+class EvalFolder:
+    path: Path
+
+    @property
+    def transcripts(self) -> Path:
+        return self.path / "transcripts.jsonl"
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").is_file()
+
+    def settings(self) -> Record:
+        return dict(read_json(self.path / "eval.json", VERSION)["settings"])
+
+    def result(self) -> Record:
+        if not self.finished:
+            if (self.path / "eval.json").exists():
+                raise UserError(f"The eval in {self.path} is not finished. Run its `immo eval` again.")
+            raise UserError(f"{self.path} is not an eval's folder. `immo eval` prints where it writes one.")
+        return read_json(self.path / "result.json", VERSION)
+
+    def outcomes(self) -> list[Outcome]:
+        records = read_lines(self.path / "outcomes.jsonl", VERSION)
+        return [
+            Outcome(**{name: record[name] for name in Outcome.__dataclass_fields__}) for record in records
+        ]
+
+    def records(self) -> Iterator[Record]:
+        return read_lines(self.transcripts, transcripts.VERSION)
+
+    def episodes(self) -> Iterator[Episode]:
+        return (transcripts.episode_from_json(record, self.path) for record in self.records())
+
+    def begin(self, settings: Record, ids: Sequence[str]) -> set[str]:
+        """Claim the folder for these settings, and return the ids that need not run again."""
+        if (self.path / "eval.json").exists():
+            self._refuse_other(settings)
+        elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+            raise UserError(f"{self.path} holds files that are not an eval's. Choose a new or empty folder.")
+        else:
+            write_json(self.path / "eval.json", {"version": VERSION, "settings": settings})
+        return self.collect(ids, keep_failed=False)
+
+    def add(self, episode: Episode) -> None:
+        rank = processes.rank()
+        file = self.path / f"transcripts.rank{rank}.jsonl" if rank else self.transcripts
+        append_lines(file, [transcripts.episode_to_json(episode, self.path)])
+
+    def collect(self, ids: Sequence[str], *, keep_failed: bool) -> set[str]:
+        """Bring every rank's transcripts into one file, each once and in the task's order."""
+        parts = sorted(self.path.glob("transcripts.rank*.jsonl"))
+        lines = {
+            record["id"]: json.dumps(record) + "\n"
+            for file in (self.transcripts, *parts)
+            for record in read_lines(file, transcripts.VERSION)
+            if keep_failed or record["error"] is None
+        }
+        if len(lines) < len(ids):
+            (self.path / "result.json").unlink(missing_ok=True)
+        write_atomically(self.transcripts, "".join(lines[id] for id in ids if id in lines))
+        for part in parts:
+            part.unlink()
+        return set(lines)
+
+    def finish(self, result: Record, outcomes: Iterable[Outcome]) -> None:
+        lines = (json.dumps({"version": VERSION} | asdict(outcome)) + "\n" for outcome in outcomes)
+        write_atomically(self.path / "outcomes.jsonl", "".join(lines))
+        write_json(self.path / "result.json", {"version": VERSION} | result)
+
+    def _refuse_other(self, settings: Record) -> None:
+        then, now = flatten(self.settings()), flatten(settings)
+        if changed := sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key)):
+            raise UserError(
+                f"{self.path} holds an eval that differs in: {', '.join(changed)}. "
+                "Results are never mixed: choose another --out, or leave it out."
+            )

@@ -1,0 +1,37 @@
+"""What the problems of an eval are by content, whatever their files are called."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from immo.episode import ImageRef
+from immo.errors import UserError
+from immo.images import image_digest
+from immo.tasks.example import Example
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def image_digests(examples: Sequence[Example]) -> dict[ImageRef, str]:
+    images = dict.fromkeys(example.problem.image for example in examples)
+    return {image: _content_of(image) for image in images if image}
+
+
+def problem_digests(examples: Sequence[Example]) -> dict[str, str]:
+    """By id. Two evals posed the same problem exactly when these agree."""
+    images = image_digests(examples)
+    digests = {}
+    for example in examples:
+        problem = example.problem
+        image = images[problem.image] if problem.image else None
+        digests[example.id] = digest([problem.question, problem.choices, problem.hint, image, example.answer])
+    return digests
+
+
+def _content_of(image: ImageRef) -> str:
+    try:
+        return image_digest(image)
+    except (OSError, UserError):  # The episode fails, and records why.
+        return "unreadable"

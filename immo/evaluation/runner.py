@@ -1,0 +1,106 @@
+"""Runs a society over a task, on every rank, and picks up where a killed eval stopped."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from immo import processes
+from immo.ensemble import Ensemble
+from immo.episode import Episode
+from immo.errors import UserError
+from immo.evaluation.faithfulness import with_swapped_images
+from immo.evaluation.folder import EvalFolder, eval_settings
+from immo.evaluation.outcomes import Outcome, outcome_of_episode, summarize_episodes
+from immo.evaluation.problems import problem_digests
+from immo.runs.files import Record
+from immo.runs.folder import exclusive
+from immo.runtime import Job, Society
+from immo.tasks import Example, Task
+from immo.terminal import progress, say
+
+T = TypeVar("T")
+
+
+def evaluate(
+    ensemble: Ensemble,
+    task: Task,
+    *,
+    society: Society | None = None,
+    folder: Path | None = None,
+    swap_images: bool = False,
+) -> Record:
+    """The eval's JSON, on every rank. Greedy. With no `folder`, nothing is read from or written to disk.
+
+    swap_images: pose each problem with another's picture.
+    """
+    society = society or ensemble.society()
+    examples = list(task.examples)
+    if not examples:
+        raise UserError(f"The {task.split} split of {task.name} has no problems. Choose another --split.")
+    posed = with_swapped_images(examples, ensemble.config.seed) if swap_images else examples
+    by_id = {example.id: example for example in examples}
+    societies = {name for name, member in ensemble.config.members.items() if member.society}
+
+    def judged(episodes: Iterator[Episode]) -> list[Outcome]:
+        return [outcome_of_episode(by_id[episode.id], episode, societies) for episode in episodes]
+
+    def result_of(outcomes: Sequence[Outcome]) -> Record:
+        return summarize_episodes(task, outcomes) | {
+            "society": society.name,
+            "stage": ensemble.stage,
+            "choose": ensemble.config.eval.choose,
+            "swap_images": swap_images,
+        }
+
+    if folder is None:
+        shares = processes.gather(judged(_play(ensemble, society, posed, set())))
+        return result_of([outcome for share in shares for outcome in share])
+
+    store, problems = EvalFolder(Path(folder)), problem_digests(examples)
+    settings = eval_settings(ensemble, task, society, problems, swap_images)
+
+    def conclude() -> Record:
+        if len(store.collect(list(by_id), keep_failed=True)) < len(by_id):
+            raise UserError(
+                f"Some ranks' transcripts are not in {folder}. Every node must share that folder."
+            )
+        outcomes = [replace(outcome, digest=problems[outcome.id]) for outcome in judged(store.episodes())]
+        result = result_of(outcomes)
+        store.finish(result, outcomes)
+        return result | {"folder": str(folder)}
+
+    with exclusive(store.path):
+        done = _on_main_process(lambda: store.begin(settings, list(by_id)))
+        if done:
+            say(f"{len(done)} of {len(by_id)} problems are already answered in {folder}.")
+        for episode in _play(ensemble, society, posed, done):
+            store.add(episode)
+        processes.gather(None)
+        return _on_main_process(conclude)
+
+
+def _play(
+    ensemble: Ensemble, society: Society, examples: Sequence[Example], done: set[str]
+) -> Iterator[Episode]:
+    config = ensemble.config
+    mine = processes.my_share([example for example in examples if example.id not in done])
+    jobs = (Job(society, e.problem, e.id, seed=config.seed, choose=config.eval.choose) for e in mine)
+    with progress(f"eval {society.name}", len(mine)) as advance:
+        for episode in ensemble.play(jobs, config.eval.width):
+            yield episode
+            advance(1)
+
+
+def _on_main_process(work: Callable[[], T]) -> T:
+    """Every rank gets the value, or the refusal, so that none is left waiting."""
+    shared: T | UserError | None = None
+    if processes.is_main_process():
+        try:
+            shared = work()
+        except UserError as error:
+            shared = error
+    first = processes.gather(shared)[0]
+    if isinstance(first, UserError):
+        raise first
+    return first  # type: ignore[return-value]
