@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from immo.tasks import parse_choice
+
 
 @dataclass(frozen=True, slots=True)
 class Tally:
@@ -32,20 +34,17 @@ def tally(ballots: Iterable[str | None]) -> Tally:
 
 
 def count_votes(replies: Iterable[str], options: Sequence[str] = ()) -> Tally:
-    """A reply that names no single option abstains. With no options, replies that read alike vote together."""
-    replies = list(replies)
-    if not options:
-        options = list(
-            {_plain(reply): reply.strip() for reply in reversed(replies) if _plain(reply)}.values()
-        )
-    return tally(read_vote(reply, options) for reply in replies)
+    """A reply that names no single option abstains. With no options, replies that read alike agree."""
+    if options:
+        return tally(read_vote(reply, options) for reply in replies)
+    wordings: dict[str, str] = {}
+    return tally(wordings.setdefault(_plain(r), r.strip()) if _plain(r) else None for r in replies)
 
 
 def read_vote(reply: str, options: Sequence[str]) -> str | None:
-    if reply in options:
-        return reply
-    alike = {option for option in options if _plain(option) == _plain(reply)}
-    return alike.pop() if len(alike) == 1 and _plain(reply) else None
+    """The option that the reply names, as strictly as evaluation reads an answer."""
+    choice = parse_choice(reply, options)
+    return None if choice is None else options[choice]
 
 
 def _plain(text: str) -> str:

@@ -1,0 +1,75 @@
+"""Playing a society on a user's own input, and keeping what happened."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from immo.ensemble import Ensemble
+from immo.episode import Episode, Problem, Turn
+from immo.errors import UserError
+from immo.runs.files import append_lines
+from immo.runs.transcripts import episode_to_json
+from immo.runtime import Job, Runtime, Society
+from immo.societies.hooks import Played, hook
+
+DEFAULT_PARENT = Path("runs/societies")
+TRANSCRIPT = "transcripts.jsonl"
+RESULTS = "results"
+
+
+def new_folder(society: Society, wanted: Path | None = None) -> Path:
+    """`wanted`, if it holds no transcript yet, or else a fresh folder named for the society and the time."""
+    stem = f"{society.name}-{datetime.now():%Y%m%d-%H%M%S}"
+    try:
+        if wanted is not None:
+            if (wanted / TRANSCRIPT).exists():
+                raise UserError(f"{wanted} already holds a transcript. Choose another folder for --out.")
+            wanted.mkdir(parents=True, exist_ok=True)
+            return wanted
+        DEFAULT_PARENT.mkdir(parents=True, exist_ok=True)
+        for repeat in itertools.count(1):
+            folder = DEFAULT_PARENT / (stem if repeat == 1 else f"{stem}-{repeat}")
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            break
+    except OSError as error:
+        raise UserError(f"Cannot make {error.filename}: {error.strerror}. Choose another --out.") from error
+    return folder
+
+
+def play_and_save(
+    ensemble: Ensemble,
+    society: Society,
+    problem: Problem,
+    folder: str | Path,
+    *,
+    name: str = "0",
+    reference: str | None = None,
+    temperature: float | None = None,
+    on_turn: Callable[[Turn], None] | None = None,
+) -> Episode:
+    """Play one episode, and add it to the folder's transcript even if it fails or is interrupted.
+
+    What the society's `wrap_up` makes of the episode and the reference goes to `notes["results"]`.
+    """
+    folder = Path(folder).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    if temperature is None:
+        temperature = hook(society, "TEMPERATURE") or 0.0
+    job = Job(society, problem, name, seed=ensemble.config.seed, temperature=temperature, on_turn=on_turn)
+    with Runtime(ensemble) as runtime:
+        episode = runtime.submit(job)
+        try:
+            while runtime.live:
+                runtime.step()
+            if episode.error is None and (wrap_up := hook(society, "wrap_up")):
+                episode.notes[RESULTS] = dict(wrap_up(Played(episode, society, ensemble, folder, reference)))
+        finally:
+            unfinished = episode.answer is None and episode.error is None
+            kept = replace(episode, error="Stopped before the end.") if unfinished else episode
+            append_lines(folder / TRANSCRIPT, [episode_to_json(kept, folder)])
+    return episode

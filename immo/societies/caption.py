@@ -1,0 +1,98 @@
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from immo.episode import Message, Problem
+from immo.runtime import Role
+from immo.societies.hooks import Played
+from immo.societies.mindstorm import Exchange, WorkedExample, inquire, organizer_primer
+from immo.societies.prompting import ONE_LINE, state
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TAGGER = "dslim/bert-base-NER"
+
+QUESTION = "Where and when was the picture taken, and what event does it show?"
+INSTRUCTIONS = (
+    "You gather facts for the caption of a picture that you cannot see. "
+    "Observers can see it, but they make mistakes. Ask them short questions, a new one each time. "
+    "Then sum up the facts, leaving out what is likely to be wrong."
+)
+LEADER_INSTRUCTIONS = (
+    "You write a one-sentence caption from a summary of a picture. "
+    "Say where, when and what is happening, as far as the summary tells. Invent nothing."
+)
+
+EXAMPLES = (
+    WorkedExample(
+        Problem(QUESTION),
+        ("Many people are running down a street.", "a crowd of runners"),
+        (
+            Exchange("Which city is this?", ("London.", "london")),
+            Exchange("What time of day is it?", ("Morning.", "night")),
+            Exchange("Why are the people running?", ("They are in a marathon.", "race")),
+        ),
+        "A crowd runs down a street in London. It is morning, and they are in a marathon.",
+        "Runners fill a London street during a morning marathon.",
+    ),
+    WorkedExample(
+        Problem(QUESTION),
+        ("A man stands behind piles of fruit.", "a fruit stall"),
+        (
+            Exchange("Where is the man?", ("At a street market.", "market")),
+            Exchange("Which country is this?", ("Mexico.", "mexico")),
+            Exchange("What season is it?", ("Summer.", "summer")),
+        ),
+        "A man stands behind piles of fruit at a street market in Mexico. It is summer.",
+        "A trader sells fruit at a summer street market in Mexico.",
+    ),
+)
+
+
+async def caption(
+    problem: Problem,
+    organizer: Role,
+    leader: Role,
+    vision: Sequence[Role],
+    *,
+    rounds: NonNegativeInt = 3,
+    instructions: str = INSTRUCTIONS,
+    examples: bool = True,
+    summary_tokens: PositiveInt = 64,
+    embedder: str = EMBEDDER,
+    tagger: str = TAGGER,
+) -> str:
+    """A mindstorm that finds out where, when and what event a picture shows, and writes its caption.
+
+    embedder, tagger: the models that score the caption afterwards, if there is a reference text.
+    """
+    problem = Problem(problem.question or QUESTION, hint=problem.hint, image=problem.image)
+    worked = EXAMPLES if examples else ()
+    primer = organizer_primer(instructions, worked, len(vision))
+    summary = await inquire(problem, organizer, vision, primer, rounds, summary_tokens)
+
+    talk = [Message("system", LEADER_INSTRUCTIONS)] if instructions else []
+    for example in worked:
+        talk.append(Message("user", state(example.problem, caption=example.summary)))
+        talk.append(Message("assistant", f"Caption: {example.answer}"))
+    talk.append(Message("user", state(problem, caption=summary)))
+    return await leader(talk, kind="answer", start="Caption:", stop=ONE_LINE, max_tokens=summary_tokens)
+
+
+def wrap_up(played: Played) -> dict[str, Any]:
+    """The cosine between the caption and the reference's names; the same for one vision member's caption."""
+    if played.reference is None:
+        return {}
+    from immo.agents.embeddings import Embedder, named_entities
+
+    entities = named_entities(played.reference, played.setting("tagger"))
+    if not entities:
+        return {"entities": [], "similarity": None, "similarity_alone": None}
+    alone = next(turn.text for turn in played.episode.turns if turn.call.role == "vision/0")
+    embed = Embedder(played.setting("embedder"))
+    names, ours, single = embed([", ".join(entities), played.episode.answer or "", alone])
+    return {
+        "entities": entities,
+        "similarity": float(names @ ours),
+        "similarity_alone": float(names @ single),
+    }

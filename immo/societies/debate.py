@@ -1,0 +1,121 @@
+import random
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PositiveInt
+
+from immo.episode import Message, Problem
+from immo.errors import UserError
+from immo.runtime import Role
+from immo.societies.caption import EMBEDDER
+from immo.societies.debate_library import Character, Characters, Topic, find_characters, library
+from immo.societies.debate_measures import Gauge
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION
+
+TEMPERATURE = 0.7
+INNER_STEPS = frozenset({"draft", "critique", "revision"})
+
+OPEN = "You speak first. Give your own view in two sentences."
+REPLY = "It is your turn. Answer with your own view in two sentences, and say something new."
+ONLY_THE_REPLY = "Give only the new reply, in two sentences."
+PASS_ON = "Now put one short question to the next speaker."
+
+
+def _refuse_critique_alone(steps: Any) -> Any:
+    if steps == "critique":
+        raise ValueError("A critique alone would change nothing. Use critique-revision, revision or none")
+    return steps
+
+
+Steps = Annotated[Literal["none", "revision", "critique-revision"], BeforeValidator(_refuse_critique_alone)]
+Order = Literal["in-turn", "shuffled", "drawn"]
+
+
+async def debate(
+    problem: Problem,
+    speaker: Role,
+    *,
+    rng: random.Random,
+    characters: Characters | None = None,
+    rounds: PositiveInt = 3,
+    steps: Steps = "critique-revision",
+    order: Order = "in-turn",
+    memory: PositiveInt = 6,
+    max_tokens: PositiveInt = 96,
+    embedder: str | None = EMBEDDER,
+    min_novelty: float = 0.15,
+    max_convergence: float = 0.9,
+    patience: PositiveInt | None = None,
+) -> str:
+    """Characters pass a topic on; each holds its draft to its own principles before it speaks.
+
+    characters: default, those of the built-in topic, or else the three scientists.
+    memory: how many of the latest messages a character is shown. Its persona and the topic always stay.
+    embedder: measures each round; null turns that off.
+    min_novelty, max_convergence: a round beyond either is a stalemate.
+    patience: end after so many stalemates in a row.
+    """
+    if not problem.question.strip():
+        raise UserError("The debate has no topic. Give one as its input.")
+    if patience and not embedder:
+        raise UserError("A stalemate cannot be seen without an embedder. Set societies.debate.embedder.")
+    topic = library().topics.get(problem.question) or Topic(text=problem.question)
+    panel = find_characters(characters or topic.characters)
+    gauge = _gauge(embedder, topic.text) if embedder else None
+    heading = "\n".join(filter(None, [problem.hint, f"Topic: {topic.text}"]))
+
+    said: list[str] = []
+    measures: list[dict[str, Any]] = []
+    ended = "last round"
+    for number in range(1, rounds + 1):
+        statements = []
+        for character in _speaking_order(panel, order, rng):
+            prompt = "\n\n".join([heading, *said[-memory:], REPLY if said else OPEN])
+            statement, question = await _speak(speaker / character.name, character, prompt, steps, max_tokens)
+            statements.append((character.name, statement))
+            said.append(f"{character.name}: {statement} {question}")
+        if gauge:
+            novelty, convergence = gauge.measure(statements)
+            stale = novelty < min_novelty or (convergence is not None and convergence > max_convergence)
+            measures.append(
+                {"round": number, "novelty": novelty, "convergence": convergence, "stalemate": stale}
+            )
+            speaker.note("rounds", measures)
+            if patience and number >= patience and all(m["stalemate"] for m in measures[-patience:]):
+                ended = "stalemate"
+                break
+    speaker.note("ended", ended)
+    return "\n\n".join(said)
+
+
+async def _speak(role: Role, character: Character, prompt: str, steps: str, limit: int) -> tuple[str, str]:
+    """The statement, which is the last version of the draft, and the question that passes it on."""
+    opening = [Message("system", character.persona), Message("user", prompt)]
+    principles = () if steps == "none" else character.principles
+    text = await role(opening, kind="draft" if principles else "statement", stop=ONE_LINE, max_tokens=limit)
+    for number, principle in enumerate(principles, 1):
+        talk = [*opening, Message("assistant", text)]
+        if steps == "critique-revision":
+            talk.append(Message("user", principle.critique))
+            critique = await role(talk, kind="critique", stop=ONE_LINE, max_tokens=limit)
+            talk.append(Message("assistant", critique))
+        talk.append(Message("user", f"{principle.revision} {ONLY_THE_REPLY}"))
+        kind = "statement" if number == len(principles) else "revision"
+        text = await role(talk, kind=kind, stop=ONE_LINE, max_tokens=limit)
+    talk = [*opening, Message("assistant", text), Message("user", PASS_ON)]
+    return text, await role(talk, kind="question", start="Question:", stop=ONE_QUESTION, max_tokens=limit)
+
+
+def _speaking_order(panel: Sequence[Character], order: Order, rng: random.Random) -> Sequence[Character]:
+    if order == "shuffled":
+        return rng.sample(panel, len(panel))
+    return rng.choices(panel, k=len(panel)) if order == "drawn" else panel
+
+
+def _gauge(embedder: str, topic: str) -> Gauge:
+    from immo.agents.embeddings import Embedder
+
+    try:
+        return Gauge(Embedder(embedder), topic)
+    except UserError as error:
+        raise UserError(f"{error} To debate unmeasured, add --set societies.debate.embedder=null.") from error

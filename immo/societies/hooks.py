@@ -1,0 +1,37 @@
+"""What a society's module may define beside its function, for `immo society run`.
+
+read_input(text, given: Problem) -> Problem   turns INPUT into the problem.
+wrap_up(played: Played) -> Mapping            writes files and returns results, after the episode.
+TEMPERATURE                                   the default for --temperature.
+QUESTION                                      the default for --question.
+"""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from immo.episode import Episode
+from immo.runtime import Society
+from immo.runtime.scheduler import Members
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    """A finished episode. `reference` is the truth to score it against, which no member has seen."""
+
+    episode: Episode
+    society: Society
+    members: Members
+    folder: Path
+    reference: str | None = None
+
+    def setting(self, name: str) -> Any:
+        """The society's setting as given, or else its default."""
+        default = inspect.signature(self.society.function).parameters[name].default
+        return self.society.settings.get(name, default)
+
+
+def hook(society: Society, name: Literal["read_input", "wrap_up", "TEMPERATURE", "QUESTION"]) -> Any:
+    return getattr(sys.modules.get(society.function.__module__), name, None)

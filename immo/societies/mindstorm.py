@@ -1,0 +1,210 @@
+from asyncio import gather
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from immo.episode import ImageRef, Message, Problem
+from immo.errors import UserError
+from immo.runtime import Role
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION, decide, describe, state
+from immo.societies.voting import count_votes, read_vote
+
+INSTRUCTIONS = (
+    "You work on a problem about a picture that you cannot see. "
+    "Observers can see it, but they make mistakes. "
+    "Ask them short questions about what is in the picture, a new one each time. "
+    "Then sum up the facts, leaving out what is likely to be wrong."
+)
+LEADER_INSTRUCTIONS = "You solve a problem about a picture from a summary of what it shows."
+ASK = "Ask the observers."
+SUM_UP = "Sum up what is known."
+REVISED = "The observers compared their answers, and now say:"
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A sub-question, and each vision member's answer in the order of their seats."""
+
+    question: str
+    answers: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkedExample:
+    problem: Problem
+    captions: Sequence[str]
+    record: Sequence[Exchange]
+    summary: str
+    answer: str
+
+
+EXAMPLES = (
+    WorkedExample(
+        Problem("What season is it?", ("summer", "winter", "spring")),
+        ("A boy stands in a garden.", "a child outside"),
+        (
+            Exchange("What is the boy wearing?", ("A thick coat.", "coat")),
+            Exchange("What is on the ground?", ("Snow.", "sand")),
+            Exchange("Do the trees have leaves?", ("No, they are bare.", "no")),
+        ),
+        "A boy in a thick coat stands in a garden. There is snow on the ground and the trees are bare.",
+        "winter",
+    ),
+    WorkedExample(
+        Problem("What is the woman's job?", ("baker", "pilot", "nurse")),
+        ("A woman is working indoors.", "a woman in white"),
+        (
+            Exchange("What is the woman holding?", ("A tray of bread.", "bread")),
+            Exchange("Where is she standing?", ("By an oven.", "kitchen")),
+            Exchange("What is on her head?", ("A white cap.", "hat")),
+        ),
+        "A woman in a white cap holds a tray of bread. She stands by an oven in a kitchen.",
+        "baker",
+    ),
+)
+
+
+async def mindstorm(
+    problem: Problem,
+    organizer: Role,
+    leader: Role,
+    vision: Sequence[Role],
+    *,
+    rounds: NonNegativeInt = 3,
+    members: PositiveInt | None = None,
+    know: bool = False,
+    change: bool = False,
+    execute: bool = False,
+    letters: bool = False,
+    instructions: str = INSTRUCTIONS,
+    examples: bool = True,
+    summary_tokens: PositiveInt = 64,
+) -> str:
+    """An organizer questions several vision members and sums up; a leader, or their vote, gives the answer.
+
+    members: only the first so many of the cast's vision members take part.
+    know: with each sub-question, a vision member sees the last one and everyone's answers to it.
+    change: before the summary, each vision member may trade its answers for the others'.
+    execute: the vision members vote, and the leader is not asked.
+    instructions: the organizer's system prompt. With none, the leader gets none either.
+    """
+    if members and members > len(vision):
+        raise UserError(f"members is {members}, but the cast seats {len(vision)}. List more in cast.vision.")
+    vision = vision[:members]
+    worked = EXAMPLES if examples else ()
+
+    summary = ""
+    if problem.image:
+        primer = organizer_primer(instructions, worked, len(vision), letters)
+        summary = await inquire(
+            problem,
+            organizer,
+            vision,
+            primer,
+            rounds,
+            summary_tokens,
+            know=know,
+            change=change,
+            letters=letters,
+        )
+        if execute:
+            return await _vote(problem, vision, summary, letters)
+
+    talk = [Message("system", LEADER_INSTRUCTIONS)] if instructions else []
+    for example in worked:
+        final = "ABC"[example.problem.choices.index(example.answer)] if letters else example.answer
+        talk.append(Message("user", state(example.problem, caption=example.summary, letters=letters)))
+        talk.append(Message("assistant", f"Answer: {final}"))
+    talk.append(Message("user", state(problem, caption=summary, letters=letters)))
+    return await decide(leader, talk, problem, letters=letters)
+
+
+async def inquire(
+    problem: Problem,
+    organizer: Role,
+    vision: Sequence[Role],
+    primer: Sequence[Message],
+    rounds: int,
+    summary_tokens: int,
+    *,
+    know: bool = False,
+    change: bool = False,
+    letters: bool = False,
+) -> str:
+    """Captions, rounds of questions, and the summary. The organizer's conversation only ever grows."""
+    image = problem.image
+    if image is None:
+        raise UserError("This society needs a picture. Give an image as its input.")
+    captions = await gather(*(describe(member, image) for member in vision))
+    talk, record = list(primer), list[Exchange]()
+    news = state(problem, caption=_side_by_side(captions), letters=letters)
+    for _ in range(rounds):
+        talk.append(Message("user", f"{news}\n{ASK}"))
+        question = await organizer(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
+        talk.append(Message("assistant", f"Question: {question}"))
+        prompt = f"{_recount(record[-1])}\nQuestion: {question}" if know and record else question
+        answers = await gather(*(member(prompt, image=image, stop=ONE_LINE) for member in vision))
+        record.append(Exchange(question, answers))
+        news = _heard(answers)
+    if change:
+        revised = await gather(*(_reconsider(exchange, vision, image) for exchange in record))
+        if changed := [new for new, old in zip(revised, record, strict=True) if new != old]:
+            news = "\n".join([news, REVISED, *map(_recount, changed)])
+    talk.append(Message("user", f"{news}\n{SUM_UP}"))
+    return await organizer(talk, kind="summary", start="Summary:", stop=ONE_LINE, max_tokens=summary_tokens)
+
+
+def organizer_primer(
+    instructions: str, examples: Iterable[WorkedExample], seats: int, letters: bool = False
+) -> list[Message]:
+    talk = [Message("system", instructions)] if instructions else []
+    for example in examples:
+        news = state(example.problem, caption=_side_by_side(example.captions[:seats]), letters=letters)
+        for exchange in example.record:
+            talk += [
+                Message("user", f"{news}\n{ASK}"),
+                Message("assistant", f"Question: {exchange.question}"),
+            ]
+            news = _heard(exchange.answers[:seats])
+        talk += [Message("user", f"{news}\n{SUM_UP}"), Message("assistant", f"Summary: {example.summary}")]
+    return talk
+
+
+async def _reconsider(exchange: Exchange, vision: Sequence[Role], image: ImageRef) -> Exchange:
+    options = tuple(dict.fromkeys(filter(None, exchange.answers)))
+    if len(set(exchange.answers)) == 1:
+        return exchange
+
+    async def keep_or_change(member: Role, own: str) -> str:
+        prompt = (
+            f"Question: {exchange.question}\nYou answered: {own}\nChoices: {_side_by_side(options)}\n"
+            "Look again, and reply with the best of these choices."
+        )
+        reply = await member(prompt, image=image, kind="revise", choices=options, stop=ONE_LINE)
+        return read_vote(reply, options) or own
+
+    return Exchange(exchange.question, await gather(*map(keep_or_change, vision, exchange.answers)))
+
+
+async def _vote(problem: Problem, vision: Sequence[Role], summary: str, letters: bool) -> str:
+    ballot = state(problem, caption=summary, letters=letters)
+    start = "Answer:" if letters else ""
+    replies = await gather(
+        *(decide(m, ballot, problem, letters=letters, image=problem.image, start=start) for m in vision)
+    )
+    votes = count_votes(replies, problem.choices)
+    vision[0].note("votes", votes.to_json())
+    return votes.winner or ""
+
+
+def _side_by_side(texts: Iterable[str]) -> str:
+    return " | ".join(texts)
+
+
+def _heard(answers: Iterable[str]) -> str:
+    return f"Observers: {_side_by_side(answers)}"
+
+
+def _recount(exchange: Exchange) -> str:
+    return f"Asked before: {exchange.question}\n{_heard(exchange.answers)}"
