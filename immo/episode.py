@@ -38,7 +38,10 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One request to one member. `key` is stable within the episode, whatever else runs beside it."""
+    """One request to one member. `key` is stable within the episode, whatever else runs beside it.
+
+    `keep` is the problem's question: text that a prompt may not lose when it is too long.
+    """
 
     messages: tuple[Message, ...]
     key: str = ""
@@ -53,6 +56,7 @@ class Call:
     temperature: float = 0.0
     choose: Choose = "constrained"
     seed: int = 0
+    keep: str = ""
 
     def end_of(self, text: str) -> int | None:
         """Where a reply ends: just after the first stop string that follows some text."""

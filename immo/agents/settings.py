@@ -18,7 +18,7 @@ class LoraSettings(Settings):
 
 
 class BuildSettings(Settings):
-    family: Literal["llama", "blip2-opt", "blip2-t5", "smolvlm", "llava"]
+    family: Literal["llama", "blip2-opt", "blip2-t5", "blip-vqa", "smolvlm", "llava"]
     """The transformers class that is built, with random weights."""
     width: PositiveInt = 64
     """The hidden size."""
@@ -71,7 +71,7 @@ class MemberSettings(Settings):
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is bfloat16 on a GPU that has it, and otherwise float32."""
+    """auto is bfloat16 for LoRA on CUDA, otherwise float32. A CPU without bfloat16 uses float32 for it."""
     quantize: Literal[4, 8] | None = None
     """Hold the language model's frozen weights in this many bits, through bitsandbytes."""
     gradient_checkpointing: bool = False

@@ -86,6 +86,7 @@ class _Scene:
             temperature=job.temperature(member) if callable(job.temperature) else job.temperature,
             choose=job.choose,
             seed=derive_seed(job.seed, job.id, job.rollout, key),
+            keep=job.problem.question,
         )
         waiting = _Waiting(self, call, self.runtime._loop.create_future())
         self.runtime._waiting.append(waiting)

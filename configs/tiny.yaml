@@ -1,0 +1,52 @@
+# The whole method in minutes, offline: small models built from configs, on a generated world of shapes.
+members:
+  reasoner:
+    build:
+      family: llama
+      words: &words >-
+        red green blue yellow circle square triangle cross color shape
+        northwest northeast southwest southeast first second third fourth
+        What is the one Name and three more The Describe picture in sentence
+        Context Picture Problem Choices Question Answer Observer Ask observer Now solve problem Ready |
+    lora: null
+    max_new_tokens: 10
+    batch_size: 256
+  observer:
+    build: {family: blip2-opt, words: *words}
+    lora: null
+    train_vision: true
+    max_new_tokens: 10
+    batch_size: 256
+
+societies:
+  monologue: &bare {instructions: "", examples: false}
+  caption-only: *bare
+  blind: *bare
+
+prep:
+  task: shapes-source
+  teacher: rules
+  limit: 4000
+  width: 256
+
+sft:
+  learning_rate: 3.0e-3
+  epochs: 5
+  batch_size: 32
+  warmup_steps: 20
+  micro_batch_tokens: 8192
+
+ppo:
+  task: shapes
+  epochs: 6
+  epoch_size: 3072
+  batch_size: 128
+  num_ppo_epochs: 1
+  num_mini_batches: 2
+  learning_rate: 5.0e-4
+  kl_coef: 0.005
+  micro_batch_tokens: 8192
+  validation_size: 500
+
+eval:
+  width: 256

@@ -1,0 +1,49 @@
+"""Small models of every family, and things to show them."""
+
+import torch
+
+from immo.agents.local import LocalAgent
+from immo.agents.settings import MemberSettings
+from immo.episode import Call, Message, Turn
+from immo.tasks import shapes
+
+VISION_FAMILIES = ["blip2-opt", "blip2-t5", "blip-vqa", "smolvlm", "llava"]
+FAMILIES = ["llama", *VISION_FAMILIES]
+IMAGES = [example.problem.image for example in shapes.examples("shapes", "val")[:4]]
+WORDS = "what is the red green blue one here"
+
+
+def member(family, **settings):
+    return MemberSettings(build={"family": family, "width": 32, "words": WORDS}, **{"max_new_tokens": 6, **settings})
+
+
+def agent(family, name="member", **settings):
+    return LocalAgent(name, member(family, **settings))
+
+
+def saved_model(family, folder):
+    """A folder that stands for a pretrained model of that family."""
+    agent(family, lora=None).save(folder)
+    return str(folder)
+
+
+def call(text, **fields):
+    return Call((Message("user", text),), **fields)
+
+
+def calls_for(family, **fields):
+    texts = ["what is the one here", "red", "what is the one here, the green one or the blue one?", "what is"]
+    images = IMAGES if family in VISION_FAMILIES else [None] * 4
+    return [call(text, image=images[i % 3], seed=100 * i, **fields) for i, text in enumerate(texts)]
+
+
+def turns_of(speaker, calls):
+    return [Turn(c, reply) for c, reply in zip(calls, speaker.respond(calls), strict=True)]
+
+
+def disturb(speaker, seed=0):
+    """Stands for a training step."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in speaker.trainable().values():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    speaker.forget_prefixes()
