@@ -144,8 +144,7 @@ def _length(messages: Sequence[Message]) -> int:
 
 def data_url(image: ImageRef) -> str:
     """The picture as a local member sees it, without metadata such as where it was taken."""
-    picture = open_image(image).copy()
-    picture.info.clear()
+    picture = open_image(image)
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)
     # PNG keeps a benchmark's pixels exact, but would make a camera's photograph many megabytes.
     kind = "png" if picture.width * picture.height <= 2**20 else "jpeg"

@@ -1,0 +1,173 @@
+"""The Python API: `immo.load(...).ask(image, question)`."""
+
+import functools
+import hashlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from immo.agents.settings import Stage
+from immo.config import PRESETS
+from immo.ensemble import DEFAULT_PRESET, Ensemble, open_ensemble
+from immo.episode import Episode, ImageRef, Problem, Turn
+from immo.errors import UserError
+from immo.images import check_image
+from immo.runs.folder import Run
+from immo.runtime import Job, Society
+from immo.societies import SocietyFunction
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | ImageRef
+
+
+def load(
+    source: str | os.PathLike[str] = DEFAULT_PRESET,
+    *,
+    stage: Stage | None = None,
+    cast: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust: bool = False,
+) -> "Mind":
+    """Open a run folder, a preset or a config file. Each model loads when it first speaks.
+
+    stage: which of a run's weights. Default: the latest.
+    cast: a YAML file with more members and a cast.
+    settings: what `--set` takes, such as `{"members.observer.device": "cpu"}`.
+    trust: let a run folder run the code and contact the addresses that it names.
+    """
+    name, path = os.fspath(source), Path(source).expanduser()
+    presets = sorted(preset.stem for preset in PRESETS.glob("*.yaml"))
+    if name not in presets and not path.exists():
+        raise UserError(
+            f"There is no run folder, config file or preset {name!r}. Presets: {', '.join(presets)}."
+        )
+    is_run = Run(path).exists or (path.is_dir() and name not in presets)
+    config, run = (None, path) if is_run else (name, None)
+    cast_file = None if cast is None else Path(cast)
+    overrides = [
+        f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
+        for key, value in (settings or {}).items()
+    ]
+    return Mind(open_ensemble(config, run, stage, cast=cast_file, overrides=overrides, trust=trust))
+
+
+@dataclass(frozen=True, repr=False)
+class Mind:
+    """Members, and the society that they play. Its methods block, also under a running event loop."""
+
+    ensemble: Ensemble
+    society: Society | None = None
+
+    def __repr__(self) -> str:
+        society = self.society.name if self.society else self.ensemble.config.society
+        return f"<Mind: {society}; {', '.join(self.ensemble.config.members)}; {self.ensemble.stage} weights>"
+
+    def playing(self, society: str | SocietyFunction, /, **settings: Any) -> "Mind":
+        """The same loaded members in another society: a built-in's name, `file.py:function` or a function."""
+        if isinstance(society, str):
+            # The caller names it here, so it is no longer code that only the run folder names.
+            vouched = replace(self.ensemble, distrusted=self.ensemble.distrusted - {society})
+            return replace(self, society=vouched.society(society, **settings))
+        config = self.ensemble.config
+        configured = config.societies.get(society.__name__, {})
+        return replace(self, society=Society(society, configured | settings, config.cast))
+
+    def ask(
+        self,
+        image: ImageSource | None,
+        question: str,
+        choices: Sequence[str] = (),
+        *,
+        hint: str = "",
+        temperature: float = 0.0,
+        seed: int | None = None,
+        on_turn: Callable[[Turn], None] | None = None,
+    ) -> Episode:
+        """Play one episode. Whatever fails it is raised, with its own traceback."""
+        if isinstance(choices, str):
+            raise UserError(f"`choices` is a list of texts. Write choices=[{choices!r}, ...].")
+        picture = None if image is None else image_from(image)
+        if picture:
+            check_image(picture)  # An unreadable image should fail before a model loads.
+        problem = Problem(question, tuple(map(str, choices)), hint, picture)
+        job = self._job(problem, 0, temperature, seed)
+        raised: list[Exception] = []
+        society = _keeping_errors(job.society, raised)
+        [episode] = self.ensemble.play([replace(job, society=society, on_turn=on_turn)])
+        if episode.error is not None:
+            raise raised[0] if raised else UserError(episode.error)
+        return episode
+
+    def solve(
+        self, problems: Iterable[Problem], *, temperature: float = 0.0, seed: int | None = None
+    ) -> list[Episode]:
+        """Play many problems in batches. Episodes come back in order; a failed one has its `error` set."""
+        jobs = (self._job(problem, index, temperature, seed) for index, problem in enumerate(problems))
+        episodes = self.ensemble.play(jobs, self.ensemble.config.eval.width)
+        return sorted(episodes, key=lambda episode: int(episode.id))
+
+    def _job(self, problem: Problem, index: int, temperature: float, seed: int | None) -> Job:
+        if not temperature >= 0:
+            raise UserError(
+                f"The temperature is {temperature}. Give 0 for greedy replies, or more to sample."
+            )
+        config = self.ensemble.config
+        return Job(
+            self.society or self.ensemble.society(),
+            replace(problem, image=None if problem.image is None else image_from(problem.image)),
+            str(index),
+            seed=config.seed if seed is None else seed,
+            temperature=temperature,
+            choose=config.eval.choose,
+        )
+
+
+def image_from(source: ImageSource) -> ImageRef:
+    """An image for a `Problem`, from a path, a file's bytes or a PIL image."""
+    if isinstance(source, ImageRef):
+        return source
+    if isinstance(source, str | os.PathLike):
+        if str(source).startswith(("http://", "https://")):
+            raise UserError(f"{source} is an address. Download it, and pass the file or its bytes.")
+        return ImageRef(str(Path(source).expanduser()))
+    if isinstance(source, Image.Image):
+        source = _as_file(source)
+    if not isinstance(source, bytes | bytearray):
+        raise UserError(
+            f"An image is a path, bytes or a PIL image, not {type(source).__name__}. "
+            "PIL.Image.fromarray converts an array."
+        )
+    content = bytes(source)
+    # References are equal when their labels are, so the label is made of the content.
+    return ImageRef(f"image-{hashlib.sha256(content).hexdigest()[:24]}", lambda: content)
+
+
+def _as_file(picture: Image.Image) -> bytes:
+    """In its own mode where possible, so that it later meets the same conversions as an image on disk."""
+    upright, file = ImageOps.exif_transpose(picture), io.BytesIO()
+    if upright.mode.startswith(("I", "F")):
+        upright.save(file, "tiff")
+    elif upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        upright.save(file, "png", compress_level=1)
+    else:
+        upright.convert("RGBA").save(file, "png", compress_level=1)
+    return file.getvalue()
+
+
+def _keeping_errors(society: Society, raised: list[Exception]) -> Society:
+    """The runtime keeps only an error's words, so that one episode cannot sink a batch."""
+
+    @functools.wraps(society.function)
+    async def function(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return await society.function(*arguments, **keywords)
+        except Exception as error:
+            raised.append(error)
+            raise
+
+    return replace(society, function=function)
