@@ -1,0 +1,57 @@
+from typing import Annotated
+
+from typer import Option, Typer
+
+from immo.agents.endpoint_keys import read_key
+from immo.cli.options import (
+    CastOption,
+    ConfigOption,
+    RunOption,
+    SetOption,
+    SocietyOption,
+    StageOption,
+    TrustOption,
+    flags,
+)
+from immo.ensemble import open_ensemble
+from immo.errors import import_extra
+
+
+def register(app: Typer) -> None:
+    app.command()(serve)
+
+
+def serve(
+    config: ConfigOption = None,
+    run: RunOption = None,
+    stage: StageOption = None,
+    cast: CastOption = None,
+    society: SocietyOption = None,
+    name: Annotated[str, Option(help="The model name that clients ask for.")] = "immo",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    key_env: Annotated[
+        str | None, Option(metavar="NAME", help="Ask clients for the key in this environment variable.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=1, help="Requests held at once. More get a 429.")] = 128,
+    max_body_mb: Annotated[int, Option(min=1, help="A larger request gets a 413.")] = 16,
+    overrides: SetOption = None,
+    trust: TrustOption = False,
+) -> None:
+    """Offer a society as one OpenAI-compatible vision chat model."""
+    for module in ("fastapi", "uvicorn"):
+        import_extra(module, "server")
+    from immo.server import listening
+    from immo.server.app import Door
+
+    door = Door(max_queue, max_body_mb * 2**20, read_key(key_env))
+    ensemble = open_ensemble(
+        config,
+        run,
+        stage,
+        cast=cast,
+        overrides=overrides or (),
+        changes=flags({"society": society}),
+        trust=trust,
+    )
+    listening.serve(ensemble, ensemble.society(), name, door, host, port)

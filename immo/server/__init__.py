@@ -1,0 +1,1 @@
+"""A society as one OpenAI-compatible vision chat model."""

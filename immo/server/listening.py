@@ -1,0 +1,50 @@
+"""Opening the port and serving on it."""
+
+import ipaddress
+import socket
+
+import uvicorn
+
+from immo.ensemble import Ensemble
+from immo.errors import UserError
+from immo.runtime import Society
+from immo.server.app import Door, build_app
+from immo.terminal import say
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Change --port or --host."
+        ) from error
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+
+
+def build_server(ensemble: Ensemble, society: Society, name: str, door: Door) -> uvicorn.Server:
+    app = build_app(ensemble, society, name, door)
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+
+
+def serve(ensemble: Ensemble, society: Society, name: str, door: Door, host: str, port: int) -> None:
+    with listen(host, port) as listener:
+        for member in _cast_members(ensemble, society):
+            ensemble[member]  # A model that cannot load should fail now, not on the first request.
+        if not door.key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            say("Anyone who can reach this port can use the models. --key-env asks them for a key.", "yellow")
+        say(f"Serving the {society.name} society as the model {name!r} at {url_of(listener)}")
+        build_server(ensemble, society, name, door).run([listener])
+
+
+def _cast_members(ensemble: Ensemble, society: Society) -> list[str]:
+    """Those known before anyone speaks. The others load when they are first asked."""
+    names = []
+    for role in society.roles:
+        entry = society.cast.get(role, role)
+        names += [entry] if isinstance(entry, str) else entry
+    return [name for name in names if name in ensemble]

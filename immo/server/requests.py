@@ -1,0 +1,143 @@
+"""A chat completion request, read as a problem. Nothing that it names is ever opened or fetched."""
+
+import base64
+import io
+from typing import Annotated, Any, Literal
+
+from PIL import Image
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from immo.api import image_from
+from immo.episode import ImageRef, Problem
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_MOST_PIXELS = 50_000_000
+_MOST_CHOICES = 256
+
+
+class Refusal(Exception):
+    """An error response, in OpenAI's shape."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+    def to_json(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+
+class _ImageUrl(BaseModel):
+    url: str
+
+
+class _Text(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Image(BaseModel):
+    type: Literal["image_url"]
+    image_url: _ImageUrl | str
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Annotated[_Text | _Image, Field(discriminator="type")]] = []
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content or ""}] if isinstance(content, str | None) else content
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, _Text)).strip()
+
+    @property
+    def image_urls(self) -> list[str]:
+        urls = [part.image_url for part in self.content if isinstance(part, _Image)]
+        return [url if isinstance(url, str) else url.url for url in urls]
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class ChatRequest(BaseModel):
+    """Other fields, such as `max_tokens` and `top_p`, are ignored: each member has its own limits."""
+
+    model: str
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    choices: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=_MOST_CHOICES)] = []
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stream: bool | None = False
+    stream_options: _StreamOptions | None = None
+
+    # A client that asks for these relies on them, so they are refused rather than ignored.
+    n: int | None = None
+    logprobs: bool | None = None
+    tools: list[Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if stop]
+
+    @property
+    def unsupported(self) -> list[str]:
+        asked = {
+            "n": self.n not in (None, 1),
+            "logprobs": self.logprobs,
+            "tools": self.tools,
+            "response_format": self.response_format not in (None, {"type": "text"}),
+        }
+        return [name for name, wanted in asked.items() if wanted]
+
+
+def read_request(body: bytes) -> tuple[ChatRequest, Problem]:
+    try:
+        request = ChatRequest.model_validate_json(body)
+    except ValidationError as error:
+        [fault, *_] = error.errors()
+        raise Refusal(400, f"{'.'.join(map(str, fault['loc'])) or 'body'}: {fault['msg']}") from None
+    if request.unsupported:
+        names = ", ".join(request.unsupported)
+        raise Refusal(400, f"This model does not support {names}. Leave it out.", "unsupported_parameter")
+    return request, _problem(request)
+
+
+def _problem(request: ChatRequest) -> Problem:
+    """The last message is the question, the earlier ones are its context, and the latest image is seen."""
+    *earlier, last = request.messages
+    if last.role != "user" or not last.text:
+        raise Refusal(400, "The last message must be the user's, and hold the question as text.")
+    context = [
+        message.text if message.role in ("system", "developer") else f"{message.role.title()}: {message.text}"
+        for message in earlier
+        if message.text
+    ]
+    urls = next((m.image_urls for m in reversed(request.messages) if m.image_urls), [])
+    if len(urls) > 1:
+        raise Refusal(400, f"A message holds {len(urls)} images, but this model sees one. Send one.")
+    return Problem(last.text, tuple(request.choices), "\n".join(context), _image(urls[0]) if urls else None)
+
+
+def _image(url: str) -> ImageRef:
+    header, _, payload = url.partition(",")
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        raise Refusal(400, "Send the image as data:image/...;base64,... No path or address is ever read.")
+    try:
+        content = base64.b64decode(payload + "==")
+        # A stranger's bytes meet only the common decoders: Pillow hands some formats to other programs.
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as picture:
+            if picture.width * picture.height > _MOST_PIXELS:
+                raise Image.DecompressionBombError
+            picture.load()
+    except Image.DecompressionBombError:
+        raise Refusal(400, f"The image has over {_MOST_PIXELS:,} pixels. Scale it down.") from None
+    except Exception:
+        raise Refusal(400, f"The image is damaged, or is none of {', '.join(_FORMATS)}.") from None
+    return image_from(content)

@@ -1,0 +1,75 @@
+"""An episode as a chat completion, whole or in chunks."""
+
+import json
+import time
+import uuid
+from typing import Any
+
+from immo.episode import Episode, Turn
+from immo.server.requests import ChatRequest
+
+Document = dict[str, Any]
+
+
+class Answering:
+    """The documents that answer one request."""
+
+    def __init__(self, request: ChatRequest) -> None:
+        self._request = request
+        self._head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": request.model,
+        }
+
+    def whole(self, episode: Episode) -> Document:
+        text, finish_reason = self._answer(episode)
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": text},
+            "finish_reason": finish_reason,
+        }
+        return self._head | {
+            "object": "chat.completion",
+            "choices": [choice],
+            "usage": _usage(episode),
+            "monologue": [_turn(turn) for turn in episode.turns],
+        }
+
+    def opening_chunk(self) -> Document:
+        return self._chunk({"role": "assistant", "content": ""})
+
+    def turn_chunk(self, turn: Turn) -> Document:
+        return self._chunk({}) | {"monologue": [_turn(turn)]}
+
+    def closing_chunks(self, episode: Episode) -> list[Document]:
+        text, finish_reason = self._answer(episode)
+        chunks = [self._chunk({"content": text}), self._chunk({}, finish_reason)]
+        if self._request.stream_options and self._request.stream_options.include_usage:
+            chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(episode)})
+        return chunks
+
+    def _chunk(self, delta: Document, finish_reason: str | None = None) -> Document:
+        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+        return self._head | {"object": "chat.completion.chunk", "choices": [choice]}
+
+    def _answer(self, episode: Episode) -> tuple[str, str]:
+        text = episode.answer or ""
+        if stops := [text.index(stop) for stop in self._request.stop_strings if stop in text]:
+            return text[: min(stops)], "stop"
+        cut_off = any(turn.reply.cut_off and turn.text == text for turn in episode.turns[-1:])
+        return text, "length" if cut_off else "stop"
+
+
+def event(document: Document) -> str:
+    return f"data: {json.dumps(document)}\n\n"
+
+
+def _turn(turn: Turn) -> Document:
+    return {"member": turn.member, "text": turn.text, "role": turn.call.role, "kind": turn.call.kind}
+
+
+def _usage(episode: Episode) -> Document:
+    read = sum(turn.reply.prompt_tokens for turn in episode.turns)
+    written = sum(turn.reply.reply_tokens for turn in episode.turns)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

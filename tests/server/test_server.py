@@ -1,0 +1,343 @@
+import base64
+import io
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import openai
+import pytest
+from PIL import Image
+
+from immo.agents.endpoint import EndpointAgent
+from immo.agents.scripted import ScriptedAgent
+from immo.agents.settings import MemberSettings
+from immo.config import validate
+from immo.ensemble import Ensemble
+from immo.episode import Call, Message, Reply
+from immo.errors import UserError
+from immo.images import open_image
+from immo.runtime import Society
+from immo.server.app import Door
+from immo.server.listening import build_server, listen, url_of
+
+
+def picture(colour=(255, 0, 0), kind="png", size=(4, 4), mode="RGB"):
+    file = io.BytesIO()
+    Image.new(mode, size, colour).save(file, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def user(text, *images):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+    return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
+
+
+def chat(client, *messages, **fields):
+    return client.chat.completions.create(model="immo", messages=messages or [user("Hello")], **fields)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Gated(ScriptedAgent):
+    """Repeats its prompt, but only while the gate is open."""
+
+    def __init__(self):
+        super().__init__(lambda call: call.messages[-1].text)
+        self.entered, self.gate = threading.Event(), threading.Event()
+        self.gate.set()
+
+    def respond(self, calls):
+        self.entered.set()
+        assert self.gate.wait(60)
+        return [Reply(r.text, prompt_tokens=7, reply_tokens=2) for r in super().respond(calls)]
+
+
+class Served:
+    def __init__(self, stack):
+        self.stack, self.problems, self.reasoner = stack, [], Gated()
+        self.observer = ScriptedAgent(lambda call: f"red {open_image(call.image).getpixel((0, 0))[0]}")
+
+    def start(self, function=None, *, key=None, max_queue=128, max_body_bytes=2**20, width=32):
+        async def look_then_say(problem, reasoner, observer):
+            self.problems.append(problem)
+            seen = await observer("Look.", image=problem.image) if problem.image else "nothing"
+            return await reasoner(f"{problem.question}: {seen}")
+
+        agents = {"reasoner": self.reasoner, "observer": self.observer}
+        ensemble = Ensemble(validate({"eval": {"width": width}}), agents=agents)
+        self.door = Door(max_queue, max_body_bytes, key)
+        listener = self.stack.enter_context(listen("127.0.0.1", 0))
+        server = build_server(ensemble, Society(function or look_then_say), "immo", self.door)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        self.url = url_of(listener)
+        thread.start()
+        self.stack.callback(thread.join)
+        self.stack.callback(setattr, server, "should_exit", True)
+        self.stack.callback(self.reasoner.gate.set)
+        client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0, timeout=60)
+        return self.stack.enter_context(client)
+
+
+@pytest.fixture
+def served():
+    with ExitStack() as stack:
+        yield Served(stack)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with ExitStack() as stack:
+        server = Served(stack)
+        server.client = server.start()
+        yield server
+
+
+def test_it_lists_one_model_and_knows_no_other(shared):
+    assert [model.id for model in shared.client.models.list()] == ["immo"]
+    assert shared.client.models.retrieve("immo").object == "model"
+    with pytest.raises(openai.NotFoundError, match="one model, 'immo'"):
+        shared.client.chat.completions.create(model="other", messages=[user("Hello")])
+    with pytest.raises(openai.NotFoundError, match="POST /v1/chat/completions"):
+        shared.client.embeddings.create(model="immo", input="Hello")
+
+
+def test_a_completion_has_the_answer_the_usage_and_the_monologue(shared):
+    completion = chat(shared.client, user("Colour", picture()), max_tokens=5, top_p=0.5, n=1)
+    openai.types.chat.ChatCompletion.model_validate(completion.to_dict())
+    [choice] = completion.choices
+    assert (choice.message.content, choice.finish_reason) == ("Colour: red 255", "stop")
+    assert completion.usage.to_dict() == {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9}
+    assert completion.monologue == [
+        {"member": "observer", "text": "red 255", "role": "observer", "kind": "observe"},
+        {"member": "reasoner", "text": "Colour: red 255", "role": "reasoner", "kind": "say"},
+    ]
+
+
+def test_a_conversation_becomes_context_for_its_last_message(shared):
+    completion = chat(
+        shared.client,
+        {"role": "system", "content": "Be brief."},
+        user("First", picture((1, 0, 0))),
+        {"role": "assistant", "content": "One."},
+        user("Second", picture((2, 0, 0))),
+        {"role": "assistant", "content": None},
+        {"role": "user", "content": "Third"},
+        extra_body={"choices": ["yes", "no"]},
+    )
+    assert completion.choices[0].message.content == "Third: red 2"
+    assert shared.problems[-1].hint == "Be brief.\nUser: First\nAssistant: One.\nUser: Second"
+    assert shared.problems[-1].choices == ("yes", "no")
+
+
+def test_the_answer_ends_before_a_stop_string(shared):
+    assert chat(shared.client, user("a.b,c"), stop=[",", "."]).choices[0].message.content == "a"
+
+
+def test_a_seed_repeats_sampling_and_no_seed_varies_it(shared):
+    def sampled(**fields):
+        chat(shared.client, **fields)
+        return shared.reasoner.calls[-1].seed, shared.reasoner.calls[-1].temperature
+
+    assert sampled(temperature=0.5, seed=1) == sampled(temperature=0.5, seed=1)
+    assert sampled(temperature=0.5) != sampled(temperature=0.5)
+    assert (sampled()[1], sampled(temperature=0.5)[1]) == (0, 0.5)
+
+
+def test_an_answer_that_a_member_cut_off_says_so(served):
+    served.reasoner.respond = lambda calls: [Reply("The cat sat", cut_off=True)]
+    assert chat(served.start()).choices[0].finish_reason == "length"
+
+
+def test_a_stream_shows_each_turn_before_the_answer_exists(served):
+    served.reasoner.gate.clear()
+    stream = chat(
+        served.start(), user("Colour", picture()), stream=True, stream_options={"include_usage": True}
+    )
+    chunks = [next(stream), next(stream)]
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert chunks[1].monologue[0]["text"] == "red 255"
+    served.reasoner.gate.set()
+    *chunks, usage = [*chunks, *stream]
+    for chunk in (*chunks, usage):
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict())
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Colour: red 255"
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert (usage.choices, usage.usage.total_tokens) == ([], 9)
+
+
+def test_the_clients_stream_helper_assembles_the_answer(shared):
+    with shared.client.chat.completions.stream(model="immo", messages=[user("Hi", picture())]) as stream:
+        assert stream.get_final_completion().choices[0].message.content == "Hi: red 255"
+
+
+def test_64_requests_at_once_are_batched_and_each_gets_its_own_answer(served):
+    client = served.start(width=16)
+
+    def answer(n):
+        reply = chat(client, user(f"n{n}", picture((n, 0, 0))), stream=n % 2 == 1)
+        if n % 2:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in reply)
+        return reply.choices[0].message.content
+
+    served.reasoner.gate.clear()
+    with ThreadPoolExecutor(64) as pool:
+        answers = pool.map(answer, range(64))
+        eventually(lambda: served.door.inside == 64)
+        served.reasoner.gate.set()
+        assert list(answers) == [f"n{n}: red {n}" for n in range(64)]
+    assert max(map(len, served.reasoner.batches)) == 16
+    eventually(lambda: served.door.inside == 0)
+
+
+def test_a_full_queue_refuses_with_retry_after_and_then_admits_again(served):
+    client = served.start(max_queue=2)
+    served.reasoner.gate.clear()
+    with ThreadPoolExecutor(2) as pool:
+        waiting = [pool.submit(chat, client) for _ in range(2)]
+        eventually(lambda: served.door.inside == 2)
+        with pytest.raises(openai.RateLimitError) as refusal:
+            chat(client)
+        served.reasoner.gate.set()
+        assert [future.result().choices[0].message.content for future in waiting] == ["Hello: nothing"] * 2
+    assert refusal.value.response.headers["retry-after"] == "1"
+    eventually(lambda: served.door.inside == 0)
+    assert chat(client).choices[0].message.content == "Hello: nothing"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_place_and_ends_its_episode(served, stream):
+    async def twice(problem, reasoner):
+        await reasoner(f"{problem.question} 1")
+        return await reasoner(f"{problem.question} 2")
+
+    client = served.start(twice)
+    served.reasoner.gate.clear()
+    if stream:
+        with chat(client, user("gone"), stream=True):
+            assert served.reasoner.entered.wait(60)
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            chat(client, user("gone"), timeout=0.5)
+    eventually(lambda: served.door.inside == 0)
+    served.reasoner.gate.set()
+    assert chat(client, user("here")).choices[0].message.content == "here 2"
+    assert "gone 2" not in [call.messages[-1].text for call in served.reasoner.calls]
+
+
+def test_a_key_guards_every_route(served):
+    client = served.start(key="the-right-key")
+    stranger = client.with_options(api_key="the-wrong-key")
+    for attempt in (stranger.models.list, lambda: stranger.models.retrieve("immo"), lambda: chat(stranger)):
+        with pytest.raises(openai.AuthenticationError):
+            attempt()
+    assert served.problems == []
+    assert chat(client).choices[0].message.content == "Hello: nothing"
+
+
+def test_no_path_or_address_in_a_request_is_read(shared, tmp_path):
+    file, before = tmp_path / "private.png", len(shared.problems)
+    Image.new("RGB", (4, 4)).save(file)
+    with listen("127.0.0.1", 0) as bystander:
+        for url in (str(file), file.as_uri(), f"{url_of(bystander)}/a.png"):
+            with pytest.raises(openai.BadRequestError, match="No path or address"):
+                chat(shared.client, user("Look", url))
+        bystander.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bystander.accept()
+    assert len(shared.problems) == before
+
+
+@pytest.mark.parametrize(
+    ("messages", "fields", "cause"),
+    [
+        ([user("Look", "data:image/png;base64,AAAA")], {}, "damaged"),
+        ([user("Look", picture(size=(90, 90))[:-120])], {}, "damaged"),
+        ([user("Look", picture(kind="tiff"))], {}, "none of PNG"),
+        ([user("Look", picture(0, size=(8000, 8000), mode="1"))], {}, "Scale it down"),
+        ([user("Look", picture(), picture())], {}, "holds 2 images"),
+        ([user(" ", picture())], {}, "question as text"),
+        ([{"role": "assistant", "content": "Hi"}], {}, "must be the user's"),
+        ([{"role": "tool", "content": "Hi"}], {}, "messages.0.role"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "messages.0.content"),
+        ([user("Hi")], {"temperature": -1}, "temperature"),
+        ([user("Hi")], {"n": 2, "logprobs": True}, "does not support n, logprobs"),
+        ([user("Hi")], {"response_format": {"type": "json_object"}}, "response_format"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(shared, messages, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        chat(shared.client, *messages, **fields)
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "status"),
+    [
+        (b"{not json", "application/json", 400),
+        (b"[" * 100_000, "application/json", 400),
+        (rb'{"model": "immo", "messages": [{"role": "user", "content": "\ud800"}]}', "application/json", 400),
+        (b'{"model": "immo", "messages": [{"role": "user", "content": "Hi"}]}', "text/plain", 415),
+    ],
+    ids=["not json", "nested", "half a character", "wrong type"],
+)
+def test_a_bad_body_gets_an_error_in_openais_shape(shared, body, content_type, status):
+    request = urllib.request.Request(f"{shared.url}/chat/completions", body, {"content-type": content_type})
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        urllib.request.urlopen(request)
+    assert refusal.value.code == status and json.load(refusal.value)["error"]["message"]
+
+
+def test_a_body_over_the_limit_is_refused(shared):
+    with pytest.raises(openai.APIStatusError, match="over 1,048,576 bytes") as refusal:
+        chat(shared.client, user("x" * 2**22))
+    assert refusal.value.status_code == 413
+
+
+def test_a_failed_episode_fails_its_own_request(served):
+    async def picky(problem, reasoner):
+        if problem.question == "no image":
+            raise UserError("This society needs an image.")
+        return await reasoner(str(1 / len(problem.hint)))
+
+    client = served.start(picky)
+    with pytest.raises(openai.BadRequestError, match="needs an image"):
+        chat(client, user("no image"))
+    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+        chat(client)
+    with pytest.raises(openai.APIError, match="ZeroDivisionError"):
+        list(chat(client, stream=True))
+    assert chat(client, {"role": "system", "content": "ab"}, user("Hi")).choices[0].message.content == "0.5"
+
+
+def test_the_server_outlives_a_member_that_crashes(served, capsys):
+    client = served.start()
+    served.reasoner.respond = lambda calls: 1 / 0
+    with pytest.raises(openai.InternalServerError, match="A member failed"):
+        chat(client)
+    del served.reasoner.respond
+    assert chat(client).choices[0].message.content == "Hello: nothing"
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_served_society_is_a_member_of_another(shared):
+    member = EndpointAgent(MemberSettings(model="immo", endpoint={"url": shared.url}))
+    chat(shared.client, user("Look", picture((9, 0, 0))))
+    [reply] = member.respond([Call((Message("user", "Colour"),), image=shared.problems[-1].image)])
+    assert (reply.text, reply.prompt_tokens) == ("Colour: red 9", 7)
+
+
+def test_the_command_names_a_busy_port_and_a_missing_key(cli, monkeypatch):
+    monkeypatch.delenv("MY_KEY", raising=False)
+    with listen("127.0.0.1", 0) as taken:
+        port = taken.getsockname()[1]
+        busy, keyless = cli("serve", "--port", port), cli("serve", "--port", port, "--key-env", "MY_KEY")
+    assert busy.code == 2 and f"Cannot listen on 127.0.0.1:{port}" in busy.err
+    assert keyless.code == 2 and "export MY_KEY" in keyless.err
