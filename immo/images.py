@@ -2,17 +2,52 @@
 
 import hashlib
 import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from immo.episode import ImageRef
+from immo.errors import UserError
 from immo.runs.files import write_atomically
+
+MAX_PIXELS = 150_000_000
+# Pillow opens many more, some by starting other programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+    ".pgm",
+}
 
 
 def open_image(image: ImageRef) -> Image.Image:
-    """The picture as a person sees it, in RGB."""
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(image.read()))).convert("RGB")
+    """The picture as a person sees it, in RGB: upright, and on white where it is transparent."""
+    with _opened(image) as picture:
+        picture.load()
+        # Damaged EXIF data is no reason to lose a sound picture.
+        with suppress(ValueError, TypeError, SyntaxError, OSError):
+            ImageOps.exif_transpose(picture, in_place=True)
+        flat = _on_white(_to_eight_bits(picture))
+    flat.info.clear()
+    return flat
+
+
+def check_image(image: ImageRef) -> None:
+    """Refuse what `open_image` would, as far as the header shows. No pixels are read."""
+    with _opened(image):
+        pass
 
 
 def image_digest(image: ImageRef) -> str:
@@ -23,9 +58,59 @@ def image_on_disk(image: ImageRef, folder: Path) -> Path:
     """The image's own file, or else a copy in `folder`, named by its content."""
     if image.fetch is None:
         return Path(image.source).absolute()
+    with _opened(image) as picture:
+        suffix = (picture.format or "img").lower()
     content = image.read()
-    suffix = (Image.open(io.BytesIO(content)).format or "img").lower()
     path = folder / f"{hashlib.sha256(content).hexdigest()[:24]}.{suffix}"
     if not path.exists():
         write_atomically(path, content)
     return path
+
+
+@contextmanager
+def _opened(image: ImageRef) -> Iterator[Image.Image]:
+    name = f"The image {image.source}"
+    too_large = f"{name} is over the limit of {MAX_PIXELS // 10**6} million pixels. Shrink it."
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            source = io.BytesIO(image.read()) if image.fetch else image.source
+            with Image.open(source, formats=_readable_formats()) as picture:
+                if picture.width * picture.height > MAX_PIXELS:
+                    raise UserError(too_large)
+                yield picture
+    except Image.DecompressionBombError as error:
+        raise UserError(too_large) from error
+    except FileNotFoundError as error:
+        raise UserError(f"{name} does not exist. Check its path.") from error
+    except UnidentifiedImageError as error:
+        raise UserError(f"{name} is not in a format that immo reads. Save it as JPEG or PNG.") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"{name} cannot be read ({cause}). Replace it with a sound copy.") from error
+
+
+def _readable_formats() -> list[str]:
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+def _to_eight_bits(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep greys at 255, which turns nearly all of them white."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    import numpy as np
+
+    values = np.nan_to_num(np.asarray(picture, dtype=np.float32), posinf=0, neginf=0)
+    peak = float(values.max())
+    depths = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535)
+    white = next((depth for depth in depths if peak <= depth), peak)
+    if isinstance(transparent := picture.info.get("transparency"), int):
+        values = np.where(values == transparent, white, values)
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+
+
+def _on_white(picture: Image.Image) -> Image.Image:
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    white = Image.new("RGBA", picture.size, "white")
+    return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")

@@ -1,8 +1,9 @@
 """Benchmarks, users' files, the answer parser and metrics. No torch."""
 
-from immo.tasks.answers import Verdict, judge, parse_choice
+from immo.tasks.answers import Verdict, judge
 from immo.tasks.example import Example, Task
 from immo.tasks.loading import load_for_training, load_task
+from immo.tasks.parser import parse_choice
 from immo.tasks.settings import DataSettings
 
 __all__ = [

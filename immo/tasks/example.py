@@ -14,10 +14,14 @@ class Example:
     rationales: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     """The reported groups that it counts toward."""
-    direct_answers: tuple[str, ...] = ()
+    direct_answers: tuple[str, ...] | None = None
     """What each of A-OKVQA's annotators answered, when the question is asked without its choices."""
     family: str = ""
     """Examples of one family never fall in different splits. Without one, the image is the family."""
+    answer_index: int | None = None
+    """Set where the benchmark compares positions, not texts. The two differ when a choice is repeated."""
+    split: str = ""
+    """The split that a user's file puts it in, if any."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,6 @@ class Task:
     examples: Sequence[Example]
     size: int = 0
     skipped: int = 0
-    """Rows left out: bad ones under `data.skip_bad_rows`, and SNLI-VE's pairs without a label."""
+    """Rows left out: bad ones under `data.skip_bad_rows`, and those that a benchmark does not score."""
     has_ids: bool = True
     """False when the ids are only row numbers."""

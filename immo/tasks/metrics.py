@@ -21,7 +21,7 @@ def group_names(task: Task) -> list[str]:
 
 
 def task_metrics(task: Task, replies: Replies) -> dict[str, Any]:
-    """What goes beside accuracy and its groups: a confusion matrix, where all problems share their choices."""
+    """What goes beside the accuracies: a confusion matrix, where all problems share their choices."""
     scored = [example for example in task.examples if example.id in replies and example.answer is not None]
     labels = task.examples[0].problem.choices if task.examples else ()
     if not scored or not labels or any(example.problem.choices != labels for example in task.examples):

@@ -1,6 +1,6 @@
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from immo.settings import Settings
 
@@ -25,7 +25,7 @@ class DataSettings(Settings):
     answer_format: AnswerFormat | None = None
     """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
     choice_separator: Annotated[str, Field(min_length=1)] | None = None
-    """What separates the choices within one cell. Default: the first of newline | ; , that the file uses."""
+    """What separates the choices within one cell. Default: the first of | newline ; , that the file uses."""
     sheet: str | None = None
     """The workbook's sheet to read. Default: the only one that holds problems."""
     encoding: str | None = None
@@ -37,7 +37,25 @@ class DataSettings(Settings):
     test_share: Share = 0.1
     """The share of images held out for `immo eval`, where your file has no split column."""
     split_seed: int = 0
-    """Seeds those hold-outs. It is apart from `seed`, so that runs with different seeds share one test set."""
+    """Seeds those hold-outs. It is apart from `seed`, so that runs with other seeds share one test set."""
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _are_written_as_text(cls, choices: Any) -> Any:
+        if not isinstance(choices, list | tuple):
+            raise ValueError("Write a list, such as [cat,dog].")
+        # YAML has already turned 1.10 into 1.1, and None or True out of what may have been words.
+        if any(choice is None or choice == "" or isinstance(choice, float | bool) for choice in choices):
+            raise ValueError("Put quotes around decimals, true, false and null, and leave no choice empty.")
+        return choices
+
+    @field_validator("columns")
+    @classmethod
+    def _only_choices_are_several(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        for column, names in columns.items():
+            if column != "choices" and not isinstance(names, str):
+                raise ValueError(f"The {column} is in one column. Give one name.")
+        return columns
 
     @model_validator(mode="after")
     def _leaves_something_to_train_on(self) -> Self:

@@ -1,0 +1,81 @@
+"""ScienceQA (Lu et al., NeurIPS 2022)."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from immo.episode import ImageRef, Problem
+from immo.errors import UserError, unknown
+from immo.tasks.benchmarks import sources
+from immo.tasks.benchmarks.hub import hub_records
+from immo.tasks.benchmarks.sources import Reading
+from immo.tasks.example import Example
+from immo.tasks.faults import Faults
+from immo.tasks.records import Record
+from immo.tasks.settings import DataSettings
+
+SPLITS = ("train", "val", "test", "trainval", "minitrain", "minival", "minitest")
+REPORTED = "test"
+REPOSITORY = "derek-thomas/ScienceQA"
+
+_SUBJECTS = {"natural science": "NAT", "social science": "SOC", "language science": "LAN"}
+_BY_HAND = (
+    "Get data/scienceqa and its images as https://github.com/lupantech/ScienceQA describes, so that FOLDER "
+    "holds problems.json, pid_splits.json and images/SPLIT/ID/image.png. Or put the Parquet files of "
+    f"{REPOSITORY} in FOLDER. Then add --data FOLDER."
+)
+
+
+def read(settings: DataSettings, split: str) -> Reading:
+    if problems := sources.first_existing(sources.folders(settings, "scienceqa"), "problems.json"):
+        return _official(problems, sources.images_folder(settings) or problems.parent / "images", split)
+    if split not in SPLITS[:3]:
+        raise UserError(f"Only ScienceQA's official folder has the split {split}. {_BY_HAND}")
+    if settings.path is None:
+        return _in_hub_schema(hub_records(REPOSITORY, split, _BY_HAND), split, Path())
+    if records := sources.parquet_records(settings, "scienceqa", split):
+        return _in_hub_schema(records, split, sources.images_folder(settings) or Path(settings.path))
+    raise UserError(f"ScienceQA's {split} split is not in {settings.path}. {_BY_HAND}")
+
+
+def _official(file: Path, images: Path, split: str) -> Reading:
+    problems = sources.read_document(file, dict)
+    if (listing := file.with_name("pid_splits.json")).exists():
+        ids = sources.read_document(listing, dict)
+    else:
+        ids = {}
+        for id, record in problems.items():
+            ids.setdefault(record.get("split"), []).append(id)
+    if split not in ids:
+        raise UserError(f"{file.parent}: {unknown('split', split, map(str, ids))}")
+
+    def example_of(record: Record) -> Example:
+        id, record = record["id"], problems[record["id"]]
+        image = record["image"] and ImageRef(str(images / record["split"] / id / record["image"]))
+        return _example(id, record, image or None)
+
+    cure = (
+        f"Unpack ScienceQA's images (https://github.com/lupantech/ScienceQA) as {images}/SPLIT/ID/image.png."
+    )
+    records = ((f"problem {id}", {"id": str(id)}) for id in ids[split])
+    return Reading(Faults(str(file)), cure).convert(records, example_of)
+
+
+def _in_hub_schema(records: Iterable[tuple[str, Record]], split: str, images: Path) -> Reading:
+    find = sources.image_finder(images)
+    numbered = ((where, record | {"id": f"{split}-{n}"}) for n, (where, record) in enumerate(records))
+    reading = Reading(Faults(f"ScienceQA's {split} split"), _BY_HAND, has_ids=False)
+    return reading.convert(numbered, lambda record: _example(record["id"], record, find(record["image"])))
+
+
+def _example(id: str, record: Record, image: ImageRef | None) -> Example:
+    choices, hint = tuple(record["choices"]), record["hint"] or ""
+    context = ["TXT"] * bool(hint) + ["IMG"] * bool(image) or ["NO"]
+    grades = "G1-6" if int(record["grade"].removeprefix("grade")) <= 6 else "G7-12"
+    return Example(
+        id,
+        Problem(record["question"], choices, hint, image),
+        sources.choice_at(choices, record["answer"]),
+        rationales=(record["solution"],) if record.get("solution") else (),
+        groups=(_SUBJECTS[record["subject"]], *context, grades),
+        answer_index=record["answer"],
+    )

@@ -1,0 +1,1 @@
+"""Users' own problems: tables in any usual format, and folders of photos."""

@@ -1,0 +1,95 @@
+"""What an answer column means: texts, letters or positions. It is settled for the whole file."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+from immo.errors import UserError
+from immo.tasks.faults import quoted
+from immo.tasks.settings import AnswerFormat
+
+_LETTER = re.compile(r"(?:(?:option|choice)[ _]?)?\(?([a-z])[.)]?", re.IGNORECASE | re.ASCII)
+_INDEX = re.compile(r"([0-9]{1,6})(?:\.0+)?")
+_STARTS_AS_NUMBER = re.compile(r"\W?\d")
+_FORMATS: tuple[AnswerFormat, ...] = get_args(AnswerFormat)
+_WORDING = {
+    "text": "the choice's text",
+    "letter": "a letter",
+    "index0": "a position counted from 0",
+    "index1": "a position counted from 1",
+}
+
+
+class Entry(NamedTuple):
+    """`choices` keeps its blanks, so that a letter still points at its column."""
+
+    where: str
+    answer: str
+    choices: tuple[str, ...]
+
+
+Answers = list[str | None]
+
+
+def read_answers(entries: Sequence[Entry], form: AnswerFormat | None, source: str) -> Answers:
+    """The right choice of each entry; None where the answer is not among the choices."""
+    if form:
+        return [_read(entry, form) for entry in entries]
+    readings = {name: [_read(entry, name) for entry in entries] for name in _FORMATS}
+    readable = [any(answers) for answers in zip(*readings.values(), strict=True)]
+
+    def fits(answers: Answers) -> bool:
+        return all(answer or not wanted for answer, wanted in zip(answers, readable, strict=True))
+
+    if fitting := {name: answers for name, answers in readings.items() if fits(answers)}:
+        return _agreed(fitting, entries, source)
+    bases: tuple[AnswerFormat, ...] = ("index0", "index1")
+    mixed = {base: _mixed(entries, readings, base) for base in bases}
+    if fitting := {base: answers for base, answers in mixed.items() if fits(answers)}:
+        return _agreed(fitting, entries, source)
+    # No reading fits all. The commonest stands and the rest are bad rows, unless it leaves the base in doubt.
+    best = max(_FORMATS, key=lambda name: sum(map(bool, readings[name])))
+    return _agreed({name: readings[name] for name in (bases if best in bases else [best])}, entries, source)
+
+
+def _read(entry: Entry, form: AnswerFormat) -> str | None:
+    answer, choices = entry.answer, entry.choices
+    if form == "text":
+        if answer in choices:
+            return answer
+        alike = {choice for choice in choices if choice.casefold().split() == answer.casefold().split()}
+        return alike.pop() if len(alike) == 1 else None
+    if form == "letter":
+        place = ord(match[1].lower()) - ord("a") if (match := _LETTER.fullmatch(answer)) else -1
+    else:
+        place = int(match[1]) - (form == "index1") if (match := _INDEX.fullmatch(answer)) else -1
+    return (choices[place] or None) if 0 <= place < len(choices) else None
+
+
+def _mixed(entries: Sequence[Entry], readings: dict[AnswerFormat, Answers], base: AnswerFormat) -> Answers:
+    """Rows may differ in form, but only where a row's own choices leave no doubt about it."""
+    answers: Answers = []
+    rows = zip(entries, readings["text"], readings["letter"], readings[base], strict=True)
+    for entry, text, letter, index in rows:
+        if letter and letter != text and any(_LETTER.fullmatch(choice) for choice in entry.choices):
+            answers.append(None)
+        elif index and any(_STARTS_AS_NUMBER.match(choice) for choice in entry.choices):
+            answers.append(text if text == index else None)
+        else:
+            answers.append(text or letter or index)
+    return answers
+
+
+def _agreed(readings: dict[AnswerFormat, Answers], entries: Sequence[Entry], source: str) -> Answers:
+    for entry, *answers in zip(entries, *readings.values(), strict=True):
+        if len(set(answers)) > 1:
+            options = [
+                f"  --set data.answer_format={name}  {_WORDING[name]}: "
+                + (quoted(answer) if answer else "no choice")
+                for name, answer in zip(readings, answers, strict=True)
+            ]
+            raise UserError(
+                f"The answers in {source} can be read in more than one way. "
+                f"Say what {quoted(entry.answer)} in {entry.where} means:\n" + "\n".join(options)
+            )
+    return next(iter(readings.values()))

@@ -1,0 +1,129 @@
+"""Which column holds what."""
+
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from immo.tasks.faults import BadRow
+from immo.tasks.settings import Column, DataSettings
+
+# Compared without case, spaces or punctuation. A name on an earlier line wins over one on a later line.
+NAMES: dict[Column, tuple[str, ...]] = {
+    "question": ("question", "questions questiontext query prompt q"),
+    "image": (
+        "image",
+        "images imagepath imagefile imagefilename imagename img imgpath imgfile imgname photo picture",
+        "photopath photofile file filename filepath path imageurl",
+    ),
+    "choices": ("choices", "options answerchoices answeroptions candidates alternatives"),
+    "answer": (
+        "answer",
+        "correctanswer rightanswer correct correctchoice correctoption answerkey gold goldanswer groundtruth",
+        "answerindex answeridx answerletter correctindex correctchoiceidx goldlabel gt ans",
+        "label target answers",
+    ),
+    "hint": ("hint", "hints context passage"),
+    "rationale": ("rationale", "rationales explanation reasoning reason solution"),
+    "id": ("id", "questionid qid problemid pid uid uuid exampleid sampleid", "index"),
+    "split": ("split", "subset set partition"),
+    "group": ("group", "groupid"),
+}
+# Beside a question, these more often name a topic than an answer.
+_PHOTO_LABELS = "class classname category"
+_CHOICE = re.compile(r"(?P<family>|choice|option|opt|answer|ans)(?P<place>[a-z]|\d{1,4})")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Positions in a row. `choice_columns` has None for a letter left out, so the rest keep their places."""
+
+    columns: dict[Column, int]
+    choice_columns: tuple[int | None, ...]
+    unread: tuple[str, ...]
+
+
+def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
+    keys = [_key(name) for name in header]
+    columns: dict[Column, int] = {}
+    choice_columns: list[int | None] = []
+    for column, names in settings.columns.items():
+        if isinstance(names, tuple):
+            choice_columns = [_only(header, keys, {_key(name)}, column) for name in names]
+        elif (position := _only(header, keys, {_key(names)}, column)) is not None:
+            columns[column] = position
+    keys = ["" if at in (*columns.values(), *choice_columns) else key for at, key in enumerate(keys)]
+
+    for column, ranks in NAMES.items():
+        labels = (_PHOTO_LABELS,) if column == "answer" and "question" not in columns else ()
+        for rank in () if column in settings.columns else (*ranks, *labels):
+            if (position := _only(header, keys, set(rank.split()), column)) is not None:
+                columns[column], keys[position] = position, ""
+                break
+    if "choices" not in settings.columns:
+        choice_columns = _choice_columns(header, keys)
+        if choice_columns and "choices" in columns:
+            raise BadRow(
+                f"choices are both in {header[columns['choices']]!r} and in a column each; "
+                "name the right one(s) with --set data.columns.choices=NAME"
+            )
+    if not choice_columns and "answer" not in columns and "a" in keys and "question" in columns:
+        columns["answer"] = keys.index("a")
+    used = {*columns.values(), *choice_columns}
+    unread = tuple(name for position, name in enumerate(header) if position not in used and name)
+    return Layout(columns, tuple(choice_columns), unread)
+
+
+def header_score(cells: Sequence[str], settings: DataSettings) -> int:
+    """How many cells name a known column; 0 unless one names the question or the image."""
+    keys = {_key(cell) for cell in cells if len(cell) < 200}
+    known = {column: set(" ".join(ranks).split()) for column, ranks in NAMES.items()}
+    for column, names in settings.columns.items():
+        known[column] = {_key(name) for name in ([names] if isinstance(names, str) else names)}
+    if not keys & (known["question"] | known["image"]):
+        return 0
+    names_known = set(_PHOTO_LABELS.split()).union(*known.values())
+    return sum(key in names_known or _CHOICE.fullmatch(key) is not None for key in keys)
+
+
+def has_column(header: Sequence[str], name: str) -> bool:
+    return _key(name) in map(_key, header)
+
+
+@lru_cache(maxsize=4096)
+def _key(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold())) or name.strip()
+
+
+def _only(header: Sequence[str], keys: Sequence[str], wanted: set[str], column: str) -> int | None:
+    found = [position for position, key in enumerate(keys) if key in wanted]
+    if len(found) > 1:
+        raise BadRow(
+            f"the columns {header[found[0]]!r} and {header[found[1]]!r} could both be the {column}; "
+            f"rename one, or choose with --set data.columns.{column}=NAME"
+        )
+    return found[0] if found else None
+
+
+def _choice_columns(header: Sequence[str], keys: Sequence[str]) -> list[int | None]:
+    """A, B, C or option_1, option_2 and their like, in the order of their names."""
+    families: dict[tuple[str, bool], dict[int, int | None]] = {}
+    for key in keys:
+        if match := _CHOICE.fullmatch(key):
+            numbered = match["place"].isdigit()
+            place = int(match["place"]) if numbered else string.ascii_lowercase.index(match["place"]) + 1
+            family = families.setdefault((match["family"], numbered), {})
+            family[place] = _only(header, keys, {key}, "choices")
+    runs = []
+    for (name, _), places in families.items():
+        first = 0 if 0 in places else 1
+        # A lone x or y is no choice, though option_x would be.
+        last = max(place for place in places if name or place <= len(places) + 1 or place == min(places))
+        if first in places and last > first:
+            runs.append([places.get(place) for place in range(first, last + 1)])
+    if len(runs) > 1:
+        raise BadRow(
+            "two sets of columns could be the choices; name them with --set data.columns.choices=[A,B]"
+        )
+    return runs[0] if runs else []

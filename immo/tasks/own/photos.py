@@ -1,0 +1,115 @@
+"""Finding users' images: those that a table names, and those in folders."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from immo.episode import ImageRef
+from immo.errors import UserError
+from immo.images import SUFFIXES, check_image
+from immo.tasks.faults import BadRow, quoted
+from immo.tasks.own.tables import Row, is_table
+from immo.tasks.settings import DataSettings
+from immo.tasks.splits import SPLITS, split_name
+
+_HEADER = ("id", "image", "answer", "split")
+# These become bad rows, so that nobody's photos are left out in silence.
+_UNREADABLE_PHOTOS = {".heic", ".heif", ".dng", ".cr2", ".nef", ".arw"}
+_ADDRESS = re.compile(r"[a-z][a-z0-9]+://|data:", re.IGNORECASE)
+
+
+class Photos:
+    """Looks for each image once, as Windows and macOS would: either slash, and any letter case."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+        self._found: dict[str, tuple[ImageRef, str] | BadRow] = {}
+        self._listings: dict[Path, dict[str, list[str]]] = {}
+
+    def find(self, cell: str | ImageRef) -> tuple[ImageRef, str]:
+        """The image, and a name for it that stays the same when its folder is moved."""
+        key = cell if isinstance(cell, str) else cell.source
+        if key not in self._found:
+            try:
+                image, name = self._locate(cell) if isinstance(cell, str) else (cell, key.rpartition("#")[2])
+                check_image(image)
+                self._found[key] = image, name
+            except UserError as error:
+                self._found[key] = BadRow(str(error).replace("The image", "the image", 1).rstrip("."))
+        found = self._found[key]
+        if isinstance(found, BadRow):
+            raise BadRow(str(found))
+        return found
+
+    def _locate(self, written: str) -> tuple[ImageRef, str]:
+        if _ADDRESS.match(written):
+            raise BadRow(f"the image {quoted(written)} is an address; download it and give its path")
+        # Windows' "Copy as path" adds the quotes.
+        path = self._root / os.path.expanduser(written.strip('"').replace("\\", "/"))  # noqa: PTH111
+        found = path if os.path.isfile(path) else self._in_any_case(path)  # noqa: PTH113
+        if found is None:
+            raise BadRow(f"the image {quoted(written)} is missing from {self._root}")
+        source = os.path.normpath(found)
+        if ".." in written and not os.path.isfile(source):  # noqa: PTH113
+            source = os.path.realpath(found)
+        return ImageRef(source), source.removeprefix(f"{self._root}{os.sep}")
+
+    def _in_any_case(self, path: Path) -> Path | None:
+        folder = Path(path.anchor)
+        for part in path.parts[1:]:
+            if not os.path.exists(folder / part):  # noqa: PTH110
+                names = self._listing(folder).get(_folded(part), [])
+                if len(names) != 1:
+                    return None
+                part = names[0]
+            folder /= part
+        return folder
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._listings:
+            _, folders, files = next(os.walk(folder), ("", [], []))
+            self._listings[folder] = {}
+            for name in folders + files:
+                self._listings[folder].setdefault(_folded(name), []).append(name)
+        return self._listings[folder]
+
+
+def folder_rows(folder: Path, settings: DataSettings) -> Iterator[Row]:
+    """[SPLIT/][CLASS/]...photo. A photo outside any class folder has no answer."""
+    photos = [photo.relative_to(folder).parts for photo in _photos_below(folder, set())]
+    if not photos:
+        tables = sorted(str(path) for path in folder.iterdir() if is_table(path))
+        cure = f"Did you mean {tables[0]}?" if tables else "Give a table, or a folder of photos."
+        raise UserError(f"{folder} holds no images. {cure}")
+    by_split = all(len(parts) > 1 and split_name(parts[0]) in SPLITS for parts in photos)
+    labels = [parts[by_split] if len(parts) > by_split + 1 else "" for parts in photos]
+    # Folders that name none of the given choices, or that have no sibling, are just folders.
+    choices = {_folded(choice) for choice in settings.choices}
+    names = {_folded(label) for label in labels if label}
+    labelled = bool(names & choices) if choices else len(names) > 1
+    for parts, label in zip(photos, labels, strict=True):
+        name = "/".join(parts)
+        yield Row(name, _HEADER, (name, name, label if labelled else "", parts[0] if by_split else ""))
+
+
+def _photos_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error.strerror}.") from error
+    for path in paths:
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if path.suffix.lower() in SUFFIXES | _UNREADABLE_PHOTOS:
+            yield path
+        elif path.is_dir():
+            yield from _photos_below(path, seen)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,0 +1,173 @@
+"""Rows from CSV, TSV, xlsx, JSON, JSON Lines and Parquet, with every number left as text."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from immo.errors import UserError
+from immo.tasks.faults import BadRow, quoted
+from immo.tasks.own.columns import header_score
+from immo.tasks.own.workbooks import sheets
+from immo.tasks.parquet import read_parquet
+from immo.tasks.records import scan_records
+from immo.tasks.settings import DataSettings
+from immo.text_files import open_text
+
+HEADER_WITHIN_ROWS = 50
+BLANKS = " \t\r\n\u00a0\u200b\ufeff\u3000\x1a"
+_DELIMITERS = ",;\t|"
+_DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])"?\s*$', re.IGNORECASE)
+
+
+class Row(NamedTuple):
+    """A cell is text, None, a list, a mapping, an image, or a BadRow that says why it cannot be read."""
+
+    where: str
+    header: tuple[str, ...]
+    cells: Sequence[Any]
+    fault: BadRow | None = None
+
+
+def read_rows(path: Path, settings: DataSettings) -> Iterator[Row]:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise UserError(f"immo cannot read {path}. Save it as one of: {', '.join(_READERS)}.")
+    return reader(path, settings)
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _READERS
+
+
+def _from_json(path: Path, settings: DataSettings) -> Iterator[Row]:
+    for where, record in scan_records(path, settings.encoding, numbers_as_text=True):
+        if isinstance(record, BadRow):
+            yield Row(where, (), (), record)
+        elif any(record.values()):
+            yield Row(where, tuple(record), tuple(record.values()))
+
+
+def _from_parquet(path: Path, _: DataSettings) -> Iterator[Row]:
+    for number, record in enumerate(read_parquet(path), 1):
+        if any(value not in (None, "") for value in record.values()):
+            yield Row(f"row {number}", tuple(record), tuple(record.values()))
+
+
+def _from_workbook(path: Path, settings: DataSettings) -> Iterator[Row]:
+    with sheets(path, settings.sheet) as found:
+        tops = {name: list(islice(rows, HEADER_WITHIN_ROWS)) for name, rows in found.items()}
+        names = [name for name, top in tops.items() if _best_header(top, settings)[0]]
+        if len(names) > 1:
+            # A page of notes may well have a cell that says "Question".
+            names = [name for name in names if _best_header(tops[name], settings)[0] > 1] or names
+        if len(names) > 1:
+            raise UserError(
+                f"{path} has problems on several sheets: {', '.join(names)}. "
+                "Choose with --set data.sheet=NAME."
+            )
+        name = names[0] if names else next(iter(found))
+        yield from _below_header(chain(tops[name], found[name]), path, settings, ragged=True)
+
+
+def _from_text(path: Path, settings: DataSettings) -> Iterator[Row]:
+    with open_text(path, settings.encoding, newline="") as file:
+        delimiter = _delimiter(list(islice(file, HEADER_WITHIN_ROWS)), settings)
+        quoting = delimiter != "\t" or _has_sound_quotes(file, path)
+        yield from _below_header(_split(file, path, delimiter, quoting), path, settings, ragged=False)
+
+
+def _delimiter(lines: list[str], settings: DataSettings) -> str:
+    """The one under which some line best reads as a header."""
+    if lines and (declared := _DECLARED_DELIMITER.match(lines[0])):
+        return declared[1]
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        rows = [next(csv.reader([line[:20_000].rstrip("\r\n")], delimiter=delimiter), []) for line in lines]
+        score, at = _best_header(rows, settings)
+        return score, len(rows[at]) if rows else 0
+
+    return max(_DELIMITERS, key=merit)
+
+
+def _has_sound_quotes(file: TextIO, path: Path) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Other programs leave quotes as the text that they are."""
+    try:
+        return all(True for _ in _split(file, path, "\t", quoting=True))
+    except UserError:
+        return False
+
+
+def _split(file: TextIO, path: Path, delimiter: str, quoting: bool) -> Iterator[list[str]]:
+    file.seek(0)
+    reader = csv.reader(
+        file,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = 0
+    try:
+        for cells in reader:
+            line = reader.line_num
+            yield cells
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line + 1}: a cell is far too long, or its quotes do not pair up ({error}). "
+            'Put the whole cell in quotes, and write each quote within it twice: "a 5"" nail".'
+        ) from error
+
+
+def _best_header(rows: Sequence[Sequence[Any]], settings: DataSettings) -> tuple[int, int]:
+    """The best score among the rows, and the first row that has it."""
+    scores = [header_score([cell for cell in row if isinstance(cell, str)], settings) for row in rows]
+    return (max(scores), scores.index(max(scores))) if scores else (0, 0)
+
+
+def _below_header(
+    rows: Iterable[Sequence[Any]], path: Path, settings: DataSettings, *, ragged: bool
+) -> Iterator[Row]:
+    """Rows have a spreadsheet's numbers. Unless `ragged`, a cell past the header means a stray delimiter."""
+    numbered = enumerate(rows, 1)
+    top = list(islice(numbered, HEADER_WITHIN_ROWS))
+    score, at = _best_header([cells for _, cells in top], settings)
+    if not score:
+        widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=())
+        raise no_columns(path, [str(cell) for cell in widest if cell])
+    header = tuple(str(cell).strip(BLANKS) for cell in top[at][1])
+    width = max(position for position, name in enumerate(header, 1) if name)
+    for number, raw in chain(top[at + 1 :], numbered):
+        cells = [cell.strip(BLANKS) if isinstance(cell, str) else cell for cell in raw]
+        if not any(cells) or tuple(cells[:width]) == header[:width]:
+            continue
+        fault = None
+        if not ragged and any(cells[width:]):
+            fault = BadRow(
+                f"more cells than the header's {width}; put quotes around a cell that holds the delimiter"
+            )
+        yield Row(f"row {number}", header, cells + [""] * (len(header) - len(cells)), fault)
+
+
+def no_columns(path: Path, names: Sequence[str]) -> UserError:
+    if not names:
+        return UserError(f"{path} is empty. It needs a question or an image on each row.")
+    return UserError(
+        f"{path} has no column named question or image; it has {', '.join(map(quoted, names[:12]))}. "
+        "Add a header row, or name your column with --set data.columns.question=NAME (or data.columns.image)."
+    )
+
+
+_READERS = {
+    ".csv": _from_text,
+    ".tsv": _from_text,
+    ".txt": _from_text,
+    ".xlsx": _from_workbook,
+    ".xlsm": _from_workbook,
+    ".json": _from_json,
+    ".jsonl": _from_json,
+    ".ndjson": _from_json,
+    ".parquet": _from_parquet,
+}
