@@ -108,10 +108,10 @@ class EndpointAgent:
             try:
                 completion = await self._complete(client, body)
             except Overflow:
-                shorter = shorten(asked.messages)
+                shorter = shorten(asked)
                 if shorter is None or trims == _MOST_TRIMS:
                     raise
-                asked, trims = replace(asked, messages=shorter), trims + 1
+                asked, trims = shorter, trims + 1
                 continue
             reply = read_reply(call, completion)
             self.tokens_used += reply.prompt_tokens + reply.reply_tokens or estimate_tokens(

@@ -3,20 +3,20 @@
 import base64
 import io
 import re
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 from PIL import Image
 from pydantic import BaseModel, Field
 
 from immo.agents.endpoint_settings import EndpointSettings
-from immo.episode import Call, ImageRef, Message, Reply
+from immo.agents.trimming import droppable, without_oldest
+from immo.episode import Call, ImageRef, Reply
 from immo.images import open_image
 
 _LONGEST_SIDE = 2048
 _CHARACTERS_PER_TOKEN = 3
-_KEPT_PER_TRIM = 2 / 3
-_SHORTEST_MESSAGE = 64
+_LEAST_TRIM = 64
 _THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
@@ -68,7 +68,7 @@ def request_body(
     messages: list[dict[str, Any]] = [{"role": m.speaker, "content": m.text} for m in call.messages]
     if not any(message["role"] == "user" for message in messages):
         messages.append({"role": "user", "content": ""})
-    last_user = next(message for message in reversed(messages) if message["role"] == "user")
+    users = [message for message in messages if message["role"] == "user"]
     longest_choice = max((len(choice.encode()) + 1 for choice in call.choices), default=0)
     body: dict[str, Any] = {
         "model": model,
@@ -88,12 +88,12 @@ def request_body(
             body |= {"stop": list(call.stop), "include_stop_str_in_output": True}
     elif call.start:
         # The standard has no started replies. Nor is `stop` sent: most servers would drop the "?" it names.
-        last_user["content"] += f'\nBegin your reply with "{call.start.strip()}".'
+        users[-1]["content"] += f'\nBegin your reply with "{call.start.strip()}".'
         body["max_tokens"] += estimate_tokens(call.start)
     if image_url:
-        last_user["content"] = [
+        users[0]["content"] = [
             {"type": "image_url", "image_url": {"url": image_url}},
-            {"type": "text", "text": last_user["content"]},
+            {"type": "text", "text": users[0]["content"]},
         ]
     return {name: value for name, value in (body | endpoint.extra_body).items() if value is not None}
 
@@ -117,29 +117,15 @@ def _without_start(text: str, start: str) -> str:
     return re.sub(rf"\A\s*(\*\*)?{re.escape(start)}{whole_word}(?(1)(\*\*)?)", "", text, flags=re.IGNORECASE)
 
 
-def shorten(messages: Sequence[Message]) -> tuple[Message, ...] | None:
-    """A third less text, or None if there is no more to lose.
+def shorten(call: Call) -> Call | None:
+    """With a third less of the context that it may lose, or None if it has no more.
 
-    The oldest exchanges go first. Then the longest message that is left loses its beginning.
+    A server does not reliably say by how much a prompt is too long, and its tokenizer is not at hand.
     """
-    kept = list(messages)
-    target = _length(kept) * _KEPT_PER_TRIM
-    first = next((index for index, message in enumerate(kept) if message.speaker != "system"), len(kept))
-    if first < len(kept) - 1:
-        # Many chat templates refuse a conversation that opens with the assistant.
-        while first < len(kept) - 1 and (_length(kept) > target or kept[first].speaker == "assistant"):
-            del kept[first]
-        return tuple(kept)
-    longest = max(kept, key=lambda message: len(message.text), default=None)
-    if longest is None or len(longest.text) <= _SHORTEST_MESSAGE:
+    spare = sum(droppable(call))
+    if not spare:
         return None
-    ending = longest.text[-int(len(longest.text) * _KEPT_PER_TRIM) :]
-    kept[kept.index(longest)] = Message(longest.speaker, ending)
-    return tuple(kept)
-
-
-def _length(messages: Sequence[Message]) -> int:
-    return sum(len(message.text) for message in messages)
+    return replace(call, messages=tuple(without_oldest(call, max(spare // 3, _LEAST_TRIM))))
 
 
 def data_url(image: ImageRef) -> str:

@@ -13,6 +13,8 @@ from immo.episode import ImageRef, Problem
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MOST_PIXELS = 50_000_000
 _MOST_CHOICES = 256
+_MOST_CHARACTERS = 200_000
+_COLDEST = 1e-4
 
 
 class Refusal(Exception):
@@ -82,6 +84,11 @@ class ChatRequest(BaseModel):
     tools: list[Any] | None = None
     response_format: dict[str, Any] | None = None
 
+    @field_validator("temperature")
+    @classmethod
+    def _nearly_zero_is_greedy(cls, temperature: float | None) -> float | None:
+        return 0 if temperature and temperature < _COLDEST else temperature
+
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if stop]
@@ -106,6 +113,12 @@ def read_request(body: bytes) -> tuple[ChatRequest, Problem]:
     if request.unsupported:
         names = ", ".join(request.unsupported)
         raise Refusal(400, f"This model does not support {names}. Leave it out.", "unsupported_parameter")
+    # Tokenizing megabytes would hold up every other request.
+    if (
+        sum(len(message.text) for message in request.messages) + len("".join(request.choices))
+        > _MOST_CHARACTERS
+    ):
+        raise Refusal(400, f"The text is over {_MOST_CHARACTERS:,} characters.", "context_length_exceeded")
     return request, _problem(request)
 
 

@@ -3,14 +3,14 @@
 import queue
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
-from immo.episode import Call, Episode, Turn
+from immo.episode import Agent, Call, Episode, Reply, Turn
 from immo.errors import UserError
-from immo.runtime import Job, Runtime
+from immo.runtime import Job, Runtime, Society
 from immo.runtime.scheduler import Members
 from immo.terminal import say
 
@@ -30,9 +30,39 @@ class Ticket:
             raise LookupError("the client has gone")
 
 
+@dataclass(frozen=True)
+class _Isolating:
+    """When a batch crashes its member, each call is tried alone, so that one request cannot fail others."""
+
+    agent: Agent
+
+    def respond(self, calls: Sequence[Call]) -> Sequence[Reply | Exception]:
+        try:
+            return self.agent.respond(calls)
+        except UserError:
+            raise
+        except Exception as error:
+            if len(calls) == 1:
+                say(traceback.format_exc())
+                return [error]
+        return [result for call in calls for result in self.respond([call])]
+
+
+@dataclass(frozen=True)
+class _IsolatingMembers:
+    members: Members
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.members
+
+    def __getitem__(self, name: str) -> Agent | Society:
+        member = self.members[name]
+        return member if isinstance(member, Society) else _Isolating(member)
+
+
 class Worker:
     def __init__(self, members: Members, width: int) -> None:
-        self._members, self._width = members, width
+        self._members, self._width = _IsolatingMembers(members), width
         self._arrivals: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
         self._under_way: dict[int, Ticket] = {}
         self._stopping = False

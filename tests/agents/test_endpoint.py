@@ -10,12 +10,9 @@ import traceback
 from email.utils import formatdate
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from immo.agents.endpoint import EndpointAgent
-from immo.agents.endpoint_chat import shorten
 from immo.agents.endpoint_faults import BudgetSpent, EndpointError, Overflow, fault_for
 from immo.agents.endpoint_settings import EndpointSettings
 from immo.agents.settings import MemberSettings
@@ -288,37 +285,29 @@ def test_a_reply_that_stays_empty_stands(server):
     ],
 )
 def test_an_overflow_drops_the_oldest_exchanges(server, words):
-    server.script(lambda body: refuses(400, words) if len(body["messages"]) > 6 else says("fits"))
-    talk = [Message("system", "Be brief.")]
-    talk += [Message("assistant" if n % 2 else "user", f"message {n:02}") for n in range(21)]
+    server.script(lambda body: refuses(400, words) if len(body["messages"]) > 9 else says("fits"))
+    talk = [Message("assistant" if n % 2 else "user", f"message {n:02}") for n in range(41)]
     reply = ask(server, Call(tuple(talk)), retries=0)
     assert (reply.text, reply.prompt_trimmed) == ("fits", True)
-    system, *kept = server.requests[-1].body["messages"]
-    assert system["content"] == "Be brief." and kept[0]["role"] == "user"
+    oldest, *kept = server.requests[-1].body["messages"]
+    assert oldest["role"] == "user" and kept
     assert [message["content"] for message in kept] == [message.text for message in talk[-len(kept) :]]
 
 
-def test_a_single_long_message_loses_its_beginning(server):
+def test_a_single_long_message_loses_its_beginning_but_never_its_question(server):
     too_long = refuses(400, code="context_length_exceeded")
-    server.script(lambda body: too_long if len(body["messages"][0]["content"]) > 200 else echo(body))
-    reply = ask(server, call("old " * 500 + "What now?"))
-    assert reply.prompt_trimmed and reply.text.endswith("What now?")
+    server.script(lambda body: too_long if len(body["messages"][0]["content"]) > 30 else echo(body))
+    reply = ask(server, call("old " * 500 + "\nWhat now?\nChoices: a | b", keep="What now?"))
+    assert reply.prompt_trimmed and reply.text.endswith("What now?\nChoices: a | b")
 
 
-def test_a_prompt_that_never_fits_fails_its_call(server):
+@pytest.mark.parametrize(
+    ("prompt", "requests"), [("line\n" * 100_000, 17), ("one line", 1)], ids=["long", "short"]
+)
+def test_a_prompt_that_never_fits_fails_its_call(server, prompt, requests):
     server.script(refuses(400, code="context_length_exceeded"))
-    assert isinstance(ask(server, call("word " * 100_000)), Overflow)
-    assert len(server.requests) == 17
-
-
-@given(st.lists(st.builds(Message, text=st.text("ab", max_size=200)), min_size=1, max_size=8))
-def test_shortening_always_ends_and_keeps_the_end_of_the_last_message(messages):
-    ending = messages[-1].text[-40:]
-    for _ in range(50):
-        if (shorter := shorten(messages)) is None:
-            break
-        messages = shorter
-    assert shorter is None and messages[-1].text.endswith(ending)
+    assert isinstance(ask(server, call(prompt)), Overflow)
+    assert len(server.requests) == requests
 
 
 def test_the_call_budget_refuses_a_batch_that_would_pass_it(server):

@@ -16,7 +16,7 @@ from immo.agents.endpoint import EndpointAgent
 from immo.agents.scripted import ScriptedAgent
 from immo.agents.settings import MemberSettings
 from immo.config import validate
-from immo.ensemble import Ensemble
+from immo.ensemble import Ensemble, open_ensemble
 from immo.episode import Call, Message, Reply
 from immo.errors import UserError
 from immo.images import open_image
@@ -66,17 +66,18 @@ class Served:
         self.stack, self.problems, self.reasoner = stack, [], Gated()
         self.observer = ScriptedAgent(lambda call: f"red {open_image(call.image).getpixel((0, 0))[0]}")
 
-    def start(self, function=None, *, key=None, max_queue=128, max_body_bytes=2**20, width=32):
+    def start(self, function=None, *, ensemble=None, key=None, max_queue=128, max_body_bytes=2**20, width=32):
         async def look_then_say(problem, reasoner, observer):
             self.problems.append(problem)
             seen = await observer("Look.", image=problem.image) if problem.image else "nothing"
             return await reasoner(f"{problem.question}: {seen}")
 
         agents = {"reasoner": self.reasoner, "observer": self.observer}
-        ensemble = Ensemble(validate({"eval": {"width": width}}), agents=agents)
+        society = ensemble.society() if ensemble else Society(function or look_then_say)
+        ensemble = ensemble or Ensemble(validate({"eval": {"width": width}}), agents=agents)
         self.door = Door(max_queue, max_body_bytes, key)
         listener = self.stack.enter_context(listen("127.0.0.1", 0))
-        server = build_server(ensemble, Society(function or look_then_say), "immo", self.door)
+        server = build_server(ensemble, society, "immo", self.door)
         thread = threading.Thread(target=server.run, args=([listener],))
         self.url = url_of(listener)
         thread.start()
@@ -268,6 +269,7 @@ def test_no_path_or_address_in_a_request_is_read(shared, tmp_path):
         ([{"role": "assistant", "content": "Hi"}], {}, "must be the user's"),
         ([{"role": "tool", "content": "Hi"}], {}, "messages.0.role"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "messages.0.content"),
+        ([user("x" * 200_001)], {}, "over 200,000 characters"),
         ([user("Hi")], {"temperature": -1}, "temperature"),
         ([user("Hi")], {"n": 2, "logprobs": True}, "does not support n, logprobs"),
         ([user("Hi")], {"response_format": {"type": "json_object"}}, "response_format"),
@@ -317,14 +319,58 @@ def test_a_failed_episode_fails_its_own_request(served):
     assert chat(client, {"role": "system", "content": "ab"}, user("Hi")).choices[0].message.content == "0.5"
 
 
-def test_the_server_outlives_a_member_that_crashes(served, capsys):
+def test_a_request_that_crashes_a_member_takes_no_other_with_it(served):
+    client, respond, sizes = served.start(), served.reasoner.respond, []
+
+    def brittle(calls):
+        replies = respond(calls)
+        sizes.append(len(calls))
+        if any("poison" in reply.text for reply in replies):
+            raise RuntimeError("a bad shape")
+        return replies
+
+    served.reasoner.respond = brittle
+    served.reasoner.gate.clear()
+    first = chat(client, stream=True)
+    assert served.reasoner.entered.wait(60)
+    poison, sound = (chat(client, user(text), stream=True) for text in ("poison", "sound"))
+    served.reasoner.gate.set()
+    assert [list(stream)[-2].choices[0].delta.content for stream in (first, sound)] == [
+        "Hello: nothing",
+        "sound: nothing",
+    ]
+    with pytest.raises(openai.APIError, match="a bad shape"):
+        list(poison)
+    assert sizes == [1, 2, 1, 1]
+
+
+def test_the_server_outlives_a_member_that_is_down(served, capsys):
+    def down(calls):
+        raise UserError("The upstream key was refused.")
+
     client = served.start()
-    served.reasoner.respond = lambda calls: 1 / 0
+    served.reasoner.respond = down
     with pytest.raises(openai.InternalServerError, match="A member failed"):
         chat(client)
     del served.reasoner.respond
     assert chat(client).choices[0].message.content == "Hello: nothing"
-    assert "ZeroDivisionError" in capsys.readouterr().err
+    assert "upstream key" in capsys.readouterr().err
+
+
+def test_local_models_answer_a_crowd_as_they_answer_one(served):
+    ensemble = open_ensemble("tiny")
+    client = served.start(ensemble=ensemble)
+
+    def monologue(n):
+        image = picture((30 * n, 0, 255), size=(1 + 40 * n, 3))
+        reply = chat(
+            client, user(f"What is {n}?", image), temperature=1e-300, extra_body={"choices": ["a", "b"]}
+        )
+        assert reply.choices[0].message.content in ("a", "b") and reply.usage.completion_tokens > 5
+        return reply.monologue
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(monologue, range(4))) == [monologue(n) for n in range(4)]
 
 
 def test_a_served_society_is_a_member_of_another(shared):
