@@ -12,7 +12,7 @@ from immo.runs.files import Record
 
 
 def compare(a: Path, b: Path, *, only_with_images: bool = False) -> Record:
-    """Two finished evals' folders. `difference` is b's accuracy less a's; `gained` is what only b gets right."""
+    """Of two finished evals. `difference` is b's accuracy less a's; `gained` is where b does better."""
     sides = []
     for folder in (EvalFolder(Path(a)), EvalFolder(Path(b))):
         folder.result()
@@ -34,7 +34,7 @@ def compare_outcomes(a: Sequence[Outcome], b: Sequence[Outcome]) -> Record:
     pairs = [(first, second) for first, second in pairs if first.answer is not None]
     if not pairs:
         raise UserError(
-            "The two evals share no problem that has an answer. Give both the same --task, --split and --limit."
+            "The two evals share no problem that has an answer. Give both the same --task and --split."
         )
     differences = [second.score - first.score for first, second in pairs]
     gained = [_flip(first, second) for first, second in pairs if second.score > first.score]

@@ -47,7 +47,7 @@ def observations_naming_a_choice(episode: Episode) -> list[bool]:
 
 
 def names_a_choice(reply: str, question: str, choices: Sequence[str]) -> bool:
-    """Whether the reply is just a choice or its letter, or announces one, and the question did not offer it."""
+    """Whether the reply announces a choice, or is nothing but one that the question did not offer."""
     said, announced = _ANNOUNCEMENT.subn("", _words(reply))
     asked = _words(question)
     if said in ("yes", "no") and _YES_OR_NO_QUESTION.match(asked):

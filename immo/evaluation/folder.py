@@ -80,12 +80,12 @@ class EvalFolder:
 
     def begin(self, settings: Record, ids: Sequence[str]) -> set[str]:
         """Claim the folder for these settings, and return the ids that need not run again."""
-        if (self.path / "eval.json").exists():
+        if not (self.path / "eval.json").exists():
+            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise UserError(f"{self.path} holds files that are not an eval's. Choose an empty folder.")
+        elif any(file.stat().st_size for file in self.path.glob("transcripts*.jsonl")):
             self._refuse_other(settings)
-        elif any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise UserError(f"{self.path} holds files that are not an eval's. Choose a new or empty folder.")
-        else:
-            write_json(self.path / "eval.json", {"version": VERSION, "settings": settings})
+        write_json(self.path / "eval.json", {"version": VERSION, "settings": settings})
         return self.collect(ids, keep_failed=False)
 
     def add(self, episode: Episode) -> None:

@@ -16,7 +16,7 @@ def digest(value: object) -> str:
 
 def image_digests(examples: Sequence[Example]) -> dict[ImageRef, str]:
     images = dict.fromkeys(example.problem.image for example in examples)
-    return {image: _content_of(image) for image in images if image}
+    return {image: content_of(image) for image in images if image}
 
 
 def problem_digests(examples: Sequence[Example]) -> dict[str, str]:
@@ -30,7 +30,7 @@ def problem_digests(examples: Sequence[Example]) -> dict[str, str]:
     return digests
 
 
-def _content_of(image: ImageRef) -> str:
+def content_of(image: ImageRef) -> str:
     try:
         return image_digest(image)
     except (OSError, UserError):  # The episode fails, and records why.

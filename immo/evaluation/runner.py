@@ -30,7 +30,7 @@ def evaluate(
     folder: Path | None = None,
     swap_images: bool = False,
 ) -> Record:
-    """The eval's JSON, on every rank. Greedy. With no `folder`, nothing is read from or written to disk.
+    """The eval's JSON, on every rank. Greedy. With no `folder`, nothing is written or resumed.
 
     swap_images: pose each problem with another's picture.
     """

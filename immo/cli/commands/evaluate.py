@@ -1,0 +1,272 @@
+"""immo eval, score, compare and sweep."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from immo import processes
+from immo.cli.options import (
+    CastOption,
+    ConfigOption,
+    DataOption,
+    JsonOption,
+    LimitOption,
+    QuestionOption,
+    RunOption,
+    SetOption,
+    SocietyOption,
+    StageOption,
+    TaskOption,
+    TrustOption,
+    flags,
+)
+from immo.cli.output import print_json, print_table, print_text
+from immo.ensemble import open_ensemble
+from immo.episode import Choose
+from immo.errors import UserError, unknown
+from immo.evaluation import wording
+from immo.evaluation.comparison import compare, swap_drop
+from immo.evaluation.faithfulness import with_swapped_images
+from immo.evaluation.folder import EvalFolder, eval_folder
+from immo.evaluation.replies import read_replies, score
+from immo.evaluation.runner import evaluate
+from immo.evaluation.subjects import announce, task_for
+from immo.evaluation.sweep import Point, grid, sweep
+from immo.runs.files import Record, write_json
+from immo.tasks import Task, load_task
+from immo.tasks.metrics import Replies, check_exportable, official_export
+from immo.terminal import say
+
+RequiredTask = Annotated[str, TaskOption.__metadata__[0]]  # type: ignore[attr-defined]
+SplitOption = Annotated[
+    str | None, Option("--split", metavar="SPLIT", help="train, val or test. Default: test (A-OKVQA: val).")
+]
+ChooseOption = Annotated[
+    Choose | None, Option("--choose", help="How a local model picks a choice. Default: constrained.")
+]
+ExportOption = Annotated[
+    Path | None, Option("--export", metavar="FILE", help="Write the answers in the benchmark's own format.")
+]
+
+_STAGES = ("base", "sft", "ppo")
+_WIDEST_CONFUSION = 8
+
+
+def register(app: Typer) -> None:
+    app.command("eval")(eval_command)
+    app.command("score")(score_command)
+    app.command("compare")(compare_command)
+    app.command("sweep")(sweep_command)
+
+
+def eval_command(
+    task: RequiredTask,
+    data: DataOption = None,
+    split: SplitOption = None,
+    limit: LimitOption = None,
+    question: QuestionOption = None,
+    society: SocietyOption = None,
+    config: ConfigOption = None,
+    run: RunOption = None,
+    stage: StageOption = None,
+    cast: CastOption = None,
+    choose: ChooseOption = None,
+    swap_images: Annotated[
+        bool, Option("--swap-images", help="Also run with the images swapped, and report the drop.")
+    ] = False,
+    out: Annotated[
+        Path | None, Option("--out", metavar="FOLDER", help="Default: a folder in RUN/evals or runs/evals.")
+    ] = None,
+    export: ExportOption = None,
+    overrides: SetOption = None,
+    trust: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a society on a task. Run it again to resume."""
+    changes = flags({"data.path": data, "data.question": question, "society": society, "eval.choose": choose})
+    ensemble = open_ensemble(
+        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
+    )
+    played, problems = ensemble.society(), task_for(ensemble, task, split, limit)
+    if export:
+        check_exportable(problems)
+    if swap_images:
+        _check_swappable(problems)
+    announce(ensemble, played, problems)
+
+    folder = out or eval_folder(ensemble, problems, played)
+    result = evaluate(ensemble, problems, society=played, folder=folder)
+    if swap_images:
+        say("Again, with the images swapped between problems.")
+        swapped = out / "swapped" if out else eval_folder(ensemble, problems, played, swap_images=True)
+        _warn(evaluate(ensemble, problems, society=played, folder=swapped, swap_images=True), "Swapped: ")
+        result["image_swap"] = swap_drop(folder, swapped) | {"folder": str(swapped)}
+    if processes.is_main_process():
+        _show(result, as_json)
+        say(f"Transcripts and result: {folder}")
+        if export:
+            _export(problems, {each.id: each.reply for each in EvalFolder(folder).outcomes()}, export)
+
+
+def score_command(
+    replies: Annotated[
+        Path, Argument(help='Lines of {"id", "reply"}, such as an eval\'s transcripts.jsonl.')
+    ],
+    task: RequiredTask,
+    data: DataOption = None,
+    split: SplitOption = None,
+    question: QuestionOption = None,
+    export: ExportOption = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score saved replies. Loads no model."""
+    changes = flags({"data.path": data, "data.question": question})
+    problems = load_task(task, open_ensemble(overrides=overrides or (), changes=changes).config.data, split)
+    if export:
+        check_exportable(problems)
+        if export.resolve() == replies.resolve():
+            raise UserError(f"--export would overwrite {replies}. Name another file.")
+    given = read_replies(EvalFolder(replies).transcripts if replies.is_dir() else replies, problems)
+    _show(score(problems, given), as_json)
+    if export:
+        _export(problems, given, export)
+
+
+def compare_command(
+    a: Annotated[Path, Argument(help="An eval's folder.")],
+    b: Annotated[Path, Argument(help="Another.")],
+    show: Annotated[int, Option(min=0, metavar="N", help="Flipped problems to list, each way.")] = 10,
+    as_json: JsonOption = False,
+) -> None:
+    """Set two evals side by side on the same problems, with a paired test."""
+    result = compare(a, b)
+    if result["left_out"]:
+        say(
+            f"Warning: {result['left_out']} problem(s) are in only one of the two, and are left out.",
+            "yellow",
+        )
+    if as_json:
+        return print_json(result)
+    print_text(f"A: {a}\nB: {b}\n")
+    print_table(["", *wording.SCORE_COLUMNS], ([x.upper(), *wording.score_cells(result[x])] for x in "ab"))
+    print_text(f"\nB less A: {wording.difference(result['difference'], result)}")
+    for side, flips in (("B", result["gained"]), ("A", result["lost"])):
+        listed = f" (the first {show} follow)" if 0 < show < len(flips) else ""
+        print_text(f"\n{side} does better on {len(flips)}{listed}", "bold")
+        if flips[:show]:
+            rows = ([("(failed)" if v is None else v) for v in flip.values()] for flip in flips[:show])
+            print_table(["id", "question", "answer", "A", "B"], rows)
+
+
+def sweep_command(
+    task: RequiredTask,
+    over: Annotated[
+        list[str],
+        Option("--over", metavar="KEY=A,B", help="Any setting, or `stage`, and its values. Repeat it."),
+    ],
+    data: DataOption = None,
+    split: SplitOption = None,
+    limit: LimitOption = None,
+    question: QuestionOption = None,
+    society: SocietyOption = None,
+    config: ConfigOption = None,
+    run: RunOption = None,
+    stage: StageOption = None,
+    cast: CastOption = None,
+    choose: ChooseOption = None,
+    out: Annotated[
+        Path | None,
+        Option("--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."),
+    ] = None,
+    overrides: SetOption = None,
+    trust: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Evaluate every combination of some settings, in one table."""
+    changes = flags({"data.path": data, "data.question": question, "society": society, "eval.choose": choose})
+    points, tasks = [], {}
+    for settings in grid(over):
+        if (weights := settings.get("stage", stage)) not in (None, *_STAGES):
+            raise UserError(unknown("stage", str(weights), _STAGES))
+        swept = [f"{key}={_as_json(value)}" for key, value in settings.items() if key != "stage"]
+        ensemble = open_ensemble(
+            config,
+            run,
+            weights,
+            cast=cast,
+            overrides=[*(overrides or ()), *swept],
+            changes=changes,
+            trust=trust,
+        )
+        if (source := repr(ensemble.config.data)) not in tasks:
+            tasks[source] = task_for(ensemble, task, split, limit)
+        points.append(Point(settings, ensemble, tasks[source]))
+
+    results = sweep(points, out)
+    for result in results:
+        _warn(result, f"{_as_json(result['settings'])}: ")
+    if not processes.is_main_process():
+        return
+    if as_json:
+        return print_json(results)
+    keys = list(results[0]["settings"])
+    names = [key.rpartition(".")[2] for key in keys]
+    header = [*(names if len(set(names)) == len(names) else keys), *wording.SCORE_COLUMNS]
+    print_table([*header, "vs first", *wording.COST_COLUMNS], map(_sweep_row, results))
+
+
+def _sweep_row(result: Record) -> list[str]:
+    settings = [
+        v if isinstance(v, str) else _as_json(v).replace('"', "") for v in result["settings"].values()
+    ]
+    test = result["versus_first"]
+    versus = f"{100 * test['difference']:+.1f}, {wording.p_value(test['p_value'])}" if test else "-"
+    return [*settings, *wording.score_cells(result), versus, *wording.cost_cells(result)]
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _check_swappable(task: Task) -> None:
+    if not any(example.problem.image and example.answer is not None for example in task.examples):
+        raise UserError("--swap-images needs problems that have both an image and an answer. Leave it out.")
+    with_swapped_images(task.examples, seed=0)
+
+
+def _warn(result: Record, about: str = "") -> None:
+    for caution in wording.cautions(result):
+        say(f"Warning: {about}{caution}", "yellow")
+
+
+def _show(result: Record, as_json: bool) -> None:
+    _warn(result)
+    if as_json:
+        return print_json(result)
+    rows = [("all", result), *result["groups"].items()]
+    print_table(["", *wording.SCORE_COLUMNS], ([name, *wording.score_cells(row)] for name, row in rows))
+    if 0 < len(confusion := result.get("confusion", {})) <= _WIDEST_CONFUSION:
+        print_text("")
+        header = ["right \\ said", *next(iter(confusion.values()))]
+        print_table(header, ([right, *said.values()] for right, said in confusion.items()))
+    if "per_problem" in result:
+        costs = zip(wording.cost_cells(result), wording.COST_COLUMNS, strict=True)
+        print_text(f"\nPer problem: {', '.join(' '.join(cost) for cost in costs)}")
+    if swap := result.get("image_swap"):
+        print_text(wording.swap(swap))
+
+
+def _export(task: Task, replies: Replies, file: Path) -> None:
+    try:
+        write_json(file, official_export(task, replies))
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Give --export another file.") from error
+    say(f"Exported: {file}")
+    if len(replies) < task.size:
+        say(
+            f"Warning: it answers {len(replies)} of {task.size} problems; official scorers need all.",
+            "yellow",
+        )

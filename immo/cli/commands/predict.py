@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from immo import processes
+from immo.cli.options import (
+    CastOption,
+    ConfigOption,
+    JsonOption,
+    LimitOption,
+    QuestionOption,
+    RunOption,
+    SetOption,
+    SocietyOption,
+    StageOption,
+    TrustOption,
+    flags,
+)
+from immo.cli.output import print_json
+from immo.ensemble import open_ensemble
+from immo.errors import UserError
+from immo.evaluation.predictions import predict
+from immo.evaluation.subjects import task_for
+from immo.tasks.splits import ALL
+from immo.terminal import say
+
+
+def register(app: Typer) -> None:
+    app.command("predict")(predict_command)
+
+
+def predict_command(
+    source: Annotated[
+        Path, Argument(metavar="FILE|FOLDER", help="A table of problems, or a folder of images.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="A .csv or .xlsx file.")] = Path("predictions.csv"),
+    question: QuestionOption = None,
+    choices: Annotated[
+        list[str] | None, Option("--choice", metavar="TEXT", help="A choice for rows without any. Repeat it.")
+    ] = None,
+    limit: LimitOption = None,
+    society: SocietyOption = None,
+    config: ConfigOption = None,
+    run: RunOption = None,
+    stage: StageOption = None,
+    cast: CastOption = None,
+    overrides: SetOption = None,
+    trust: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Answer an unlabelled file or folder into a table. Run it again to resume."""
+    if out.resolve() == source.resolve():
+        raise UserError(f"The answers would overwrite {source}. Give --out another file.")
+    changes = flags({"data.question": question, "data.choices": choices or None, "society": society})
+    ensemble = open_ensemble(
+        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
+    )
+    rows = predict(ensemble, task_for(ensemble, str(source), ALL, limit), out)
+    if errors := [row["error"] for row in rows if row["error"]]:
+        say(
+            f"Warning: {len(errors)} failed, and running again retries them. The first: {errors[0]}", "yellow"
+        )
+    if unparsed := sum(row["answer"] is None for row in rows) - len(errors):
+        say(f"Warning: {unparsed} replies named no one choice, so their answer is left empty.", "yellow")
+    say(f"Wrote {len(rows)} rows to {out}")
+    if as_json and processes.is_main_process():
+        print_json(rows)

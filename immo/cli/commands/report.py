@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from immo.cli.options import JsonOption
+from immo.cli.output import print_json, print_text
+from immo.runs.folder import Run
+
+
+def register(app: Typer) -> None:
+    app.command("report")(report_command)
+
+
+def report_command(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="Default: RUN/report.html.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a run's scores, curves and transcripts as one HTML file that works offline."""
+    from immo.report import write_report
+
+    path = write_report(Run.open(run), out)
+    if as_json:
+        print_json({"report": str(path)})
+    else:
+        print_text(str(path))

@@ -1,0 +1,105 @@
+"""Answers to unlabelled problems, as a table that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from immo import processes
+from immo.ensemble import Ensemble
+from immo.episode import Episode
+from immo.errors import UserError
+from immo.evaluation.folder import EvalFolder, eval_folder
+from immo.evaluation.runner import evaluate
+from immo.evaluation.subjects import announce
+from immo.runs.files import Record, write_atomically
+from immo.tasks import Example, Task, judge
+from immo.terminal import printable
+
+COLUMNS = ("id", "image", "answer", "confidence", "monologue")
+
+# Where a cell can begin. Spreadsheets in many countries split a CSV at semicolons, whatever its quotes say.
+_FORMULA = re.compile(r"(^|[;\t\n])(?=[ \"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+def predict(ensemble: Ensemble, task: Task, out: Path) -> list[Record]:
+    """Writes `out`. Until every problem is answered, the transcripts wait beside it for the next try."""
+    if out.suffix.lower() not in _WRITERS or out.is_dir():
+        raise UserError(f"--out {out} must name a .csv or .xlsx file.")
+    society = ensemble.society()
+    work = EvalFolder(out.with_name(f".{out.name}.{eval_folder(ensemble, task, society).name}"))
+    announce(ensemble, society, task)
+    result = evaluate(ensemble, task, society=society, folder=work.path)
+    if not processes.is_main_process():
+        return []
+    rows = [_row(example, episode) for example, episode in zip(task.examples, work.episodes(), strict=True)]
+    try:
+        write_atomically(out, _WRITERS[out.suffix.lower()](rows))
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {out}: {error.strerror}. Close it if it is open, and run again."
+        ) from error
+    if not result["failed"]:
+        shutil.rmtree(work.path)
+    return rows
+
+
+def _row(example: Example, episode: Episode) -> Record:
+    lines = [f"{turn.call.role}: {' '.join(turn.text.split())}" for turn in episode.turns]
+    if episode.error:
+        lines.append(f"failed: {episode.error}")
+    answer = judge(example, episode.answer).answer
+    # Where several members vote, no one model's confidence is the society's.
+    sure = [
+        t.reply.confidence
+        for t in episode.turns
+        if t.call.kind == "answer" and t.reply.confidence is not None
+    ]
+    return {
+        "id": example.id,
+        "image": example.problem.image.source if example.problem.image else None,
+        "answer": answer,
+        "confidence": round(sure[0], 4) if len(sure) == 1 and answer is not None else None,
+        "monologue": "\n".join(lines),
+        "error": episode.error,
+    }
+
+
+def spreadsheet_safe(text: str) -> str:
+    """An apostrophe goes before whatever a spreadsheet would run as a formula."""
+    return text if _NEGATIVE_NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", printable(text))
+
+
+def _as_csv(rows: Sequence[Record]) -> bytes:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(COLUMNS)
+    for row in rows:
+        writer.writerow(spreadsheet_safe(row[c]) if isinstance(row[c], str) else row[c] for c in COLUMNS)
+    text = buffer.getvalue()
+    # Without a byte-order mark, Excel misreads all that is not ASCII.
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+
+
+def _as_workbook(rows: Sequence[Record]) -> bytes:
+    from openpyxl import Workbook
+
+    workbook = Workbook()
+    workbook.active.append(COLUMNS)
+    for line, row in enumerate(rows, 2):
+        for column, value in enumerate((row[name] for name in COLUMNS), 1):
+            cell = workbook.active.cell(line, column)
+            if isinstance(value, str):
+                cell.value = printable(value).encode(errors="backslashreplace").decode()
+                cell.data_type, cell.number_format = "s", "@"
+            else:
+                cell.value = value
+    buffer = io.BytesIO()
+    workbook.save(buffer)
+    return buffer.getvalue()
+
+
+_WRITERS = {".csv": _as_csv, ".xlsx": _as_workbook}

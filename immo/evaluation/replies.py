@@ -1,0 +1,45 @@
+"""Scores replies that were saved earlier, by immo or by anything else."""
+
+from pathlib import Path
+
+from immo.errors import UserError
+from immo.evaluation.outcomes import outcome_of_reply, summarize_replies
+from immo.runs.files import Record
+from immo.tasks import Task
+from immo.tasks.metrics import Replies
+from immo.tasks.records import read_records
+
+_FAULTS_SHOWN = 20
+
+
+def read_replies(path: Path, task: Task) -> dict[str, str | None]:
+    """From lines of {"id", "reply"}. All bad lines are reported together."""
+    ids = {example.id for example in task.examples}
+    replies: dict[str, str | None] = {}
+    faults = []
+    for where, record in read_records(path):
+        id, reply = str(record.get("id")), record.get("reply")
+        if record.get("id") is None or "reply" not in record:
+            faults.append(f'{where}: it needs both "id" and "reply".')
+        elif not isinstance(reply, str | None):
+            faults.append(
+                f"{where}: the reply is not text. Write the choice or its letter in quotes, or null."
+            )
+        elif id not in ids:
+            faults.append(f"{where}: {task.name} ({task.split}) has no id {id!r}. Check --task and --split.")
+        elif id in replies:
+            faults.append(f"{where}: a second reply for {id!r}. Keep one.")
+        else:
+            replies[id] = reply
+    if faults:
+        more = [f"and {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
+        raise UserError("\n  ".join([f"{path} cannot be scored.", *faults[:_FAULTS_SHOWN], *more]))
+    if not replies:
+        raise UserError(f'{path} holds no replies. Write one {{"id": ..., "reply": ...}} on each line.')
+    return replies
+
+
+def score(task: Task, replies: Replies) -> Record:
+    """Over the problems that have a reply. `missing` counts the others."""
+    outcomes = [outcome_of_reply(e, replies[e.id]) for e in task.examples if e.id in replies]
+    return summarize_replies(task, outcomes) | {"missing": len(task.examples) - len(outcomes)}

@@ -1,0 +1,98 @@
+"""One eval for each point of a grid of settings, without loading the same model for each."""
+
+import gc
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from immo.ensemble import Ensemble
+from immo.episode import Agent
+from immo.errors import UserError
+from immo.evaluation.comparison import compare
+from immo.evaluation.folder import eval_folder
+from immo.evaluation.runner import evaluate
+from immo.evaluation.subjects import announce
+from immo.runs.files import Record
+from immo.runtime import Society
+from immo.tasks import Task
+from immo.terminal import say
+from immo.yaml_files import parse_yaml
+
+MAX_POINTS = 1000
+
+
+@dataclass(frozen=True)
+class Point:
+    settings: Mapping[str, Any]
+    ensemble: Ensemble
+    task: Task
+
+
+def grid(axes: Sequence[str]) -> list[dict[str, Any]]:
+    """Every combination of axes written as `key=value,value`. The last axis varies fastest."""
+    values: dict[str, list[Any]] = {}
+    for axis in axes:
+        key, _, text = (part.strip() for part in axis.partition("="))
+        if not key or not text:
+            raise UserError(
+                f"--over {axis!r} is not key=value,value. Write, say, --over societies.monologue.turns=0,1,2."
+            )
+        if key in values:
+            raise UserError(f"--over names {key} twice. List all its values in one.")
+        values[key] = parse_yaml(f"[{text}]", f"--over {key}")
+    points = list(itertools.islice(itertools.product(*values.values()), MAX_POINTS + 1))
+    if len(points) > MAX_POINTS:
+        raise UserError(f"That grid has more than {MAX_POINTS} points. Sweep it in parts.")
+    return [dict(zip(values, point, strict=True)) for point in points]
+
+
+def sweep(points: Sequence[Point], root: Path | None = None) -> list[Record]:
+    """Each point's result, with its `settings` and its paired test against the first point."""
+    societies = [point.ensemble.society() for point in points]
+    folders = [eval_folder(p.ensemble, p.task, society) for p, society in zip(points, societies, strict=True)]
+    folders = [root / folder.name if root else folder for folder in folders]
+    if repeats := len(folders) - len(set(folders)):
+        say(
+            f"Warning: {repeats} point(s) repeat another, as a swept setting has no effect on them.", "yellow"
+        )
+
+    models = [_models(point.ensemble) for point in points]
+    loaded: dict[str, Agent | Society] = {}
+    results = {}
+    # Points with the same models run one after another, and a model that the next does not use is let go.
+    for index in sorted(range(len(points)), key=lambda i: models.index(models[i])):
+        point, names = points[index], models[index]
+        loaded = {model: agent for model, agent in loaded.items() if model in names}
+        gc.collect()
+        agents = point.ensemble.agents
+        agents |= {names[model]: agent for model, agent in loaded.items()}
+        say(", ".join(f"{key}={value}" for key, value in point.settings.items()), "bold")
+        announce(point.ensemble, societies[index], point.task)
+        results[index] = evaluate(point.ensemble, point.task, society=societies[index], folder=folders[index])
+        loaded = {model: agents[name] for model, name in names.items() if name in agents}
+        agents.clear()
+    return [
+        {"settings": dict(point.settings)}
+        | results[index]
+        | {"versus_first": _versus(folders[0], folders[index]) if index else None}
+        for index, point in enumerate(points)
+    ]
+
+
+def _models(ensemble: Ensemble) -> dict[str, str]:
+    """From all that decides how a member is loaded, to its name."""
+    return {
+        repr((name, member, ensemble.weights.get(name), ensemble.config.seed)): name
+        for name, member in ensemble.config.members.items()
+        if not member.society
+    }
+
+
+def _versus(first: Path, other: Path) -> Record | None:
+    try:
+        comparison = compare(first, other)
+    except UserError:  # The grid changed the problems, or they have no answers.
+        return None
+    return {key: comparison[key] for key in ("n", "difference", "ci95", "p_value")}

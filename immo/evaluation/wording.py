@@ -1,0 +1,73 @@
+"""Results in words, for the terminal and the report alike."""
+
+from collections.abc import Iterator, Sequence
+
+from immo.runs.files import Record
+
+SCORE_COLUMNS = ("n", "accuracy", "95% interval", "unparsed", "failed")
+COST_COLUMNS = ("questions", "calls", "tokens in", "tokens out")
+_NOISE_ABOVE = 0.05
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}%"
+
+
+def interval(bounds: Sequence[float] | None) -> str:
+    return f"{100 * bounds[0]:.1f} to {100 * bounds[1]:.1f}" if bounds else "-"
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def score_cells(scores: Record) -> list[str]:
+    counts = [str(scores["unparsed"]), str(scores["failed"])]
+    return [str(scores["n"]), percent(scores["accuracy"]), interval(scores["ci95"]), *counts]
+
+
+def cost_cells(result: Record) -> list[str]:
+    cost = result["per_problem"]
+    tokens = [f"{cost['prompt_tokens']:.0f}", f"{cost['reply_tokens']:.0f}"]
+    return [f"{cost['questions']:.1f}", f"{cost['calls']:.1f}", *tokens]
+
+
+def within_noise(test: Record) -> bool:
+    return bool(test["p_value"] > _NOISE_ABOVE)
+
+
+def difference(value: float, test: Record) -> str:
+    """`test` has the paired `ci95` and `p_value`."""
+    noise = ": within noise" if within_noise(test) else ""
+    doubt = f"95% interval {interval(test['ci95'])}, {p_value(test['p_value'])}"
+    return f"{100 * value:+.1f} points ({doubt}){noise}"
+
+
+def swap(drop: Record) -> str:
+    own, swapped = (percent(drop[side]["accuracy"]) for side in ("own", "swapped"))
+    return (
+        f"Swapping the images of {drop['n']} problems takes them from {own} to {swapped}. "
+        f"The drop is {difference(drop['drop'], drop).removeprefix('+')}."
+    )
+
+
+def cautions(result: Record) -> Iterator[str]:
+    """What a reader should know before quoting the result."""
+    if result["failed"]:
+        cause = next((f" The commonest cause: {error}" for error in result.get("errors", ())), "")
+        yield f"{result['failed']} episode(s) failed, and count as wrong.{cause}"
+    if result["unlabelled"]:
+        yield f"{result['unlabelled']} problem(s) have no answer to score against."
+    if result.get("missing"):
+        yield f"{result['missing']} problem(s) of the split have no reply, and are not in n."
+    if result.get("trimmed_prompts"):
+        yield (
+            f"{result['trimmed_prompts']} prompt(s) were too long and lost their oldest context. "
+            "See members.NAME.max_prompt_tokens."
+        )
+    if (observer := result.get("observer")) and observer["flagged"]:
+        yield (
+            f"In {percent(observer['names_choices'])} of {observer['turns']} observations the Observer "
+            "names a choice and describes nothing. It may be steering the answer: read the transcripts, "
+            "and try --swap-images."
+        )

@@ -1,0 +1,88 @@
+"""What the transcript browser in the page reads. Problems, speakers and pictures are stored once."""
+
+import json
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+from immo.episode import Episode, Turn
+from immo.evaluation.outcomes import Outcome
+from immo.report.listeners import listeners
+from immo.report.pictures import Album
+from immo.report.scores import Row, Table
+from immo.runs.files import Record
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def browser_data(tables: Sequence[Table]) -> Record:
+    album = Album()
+    problems: dict[tuple[Any, ...], int] = {}
+    speakers: dict[tuple[str, str, str], int] = {}
+
+    def turn_of(turn: Turn, episode: Episode) -> list[Any]:
+        call = turn.call
+        picture = [album.place(call.image)] if call.image not in (None, episode.problem.image) else []
+        return [_place(speakers, (call.role, call.member, call.kind)), turn.text, *picture]
+
+    def episode_of(episode: Episode, outcome: Outcome) -> Record:
+        problem = episode.problem
+        posed = (
+            episode.id,
+            problem.question,
+            problem.hint,
+            problem.choices,
+            outcome.answer,
+            tuple(outcome.groups),
+        )
+        votes = {name: note for name, note in episode.notes.items() if _is_a_count(name, note)}
+        notes = {name: note for name, note in episode.notes.items() if name not in votes}
+        fields = {
+            "problem": _place(problems, posed),
+            "picture": album.place(problem.image),
+            "reply": episode.answer,
+            "error": episode.error,
+            "verdict": _verdict(outcome),
+            "score": outcome.score,
+            "turns": [turn_of(turn, episode) for turn in episode.turns],
+            "heardBy": listeners(episode) if len({turn.call.role for turn in episode.turns}) > 2 else None,
+            "votes": [[name, list(v["counts"].items()), v.get("abstentions", 0)] for name, v in votes.items()]
+            or None,
+            "notes": json.dumps(notes, indent=2, ensure_ascii=False) if notes else None,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def eval_of(row: Row, table: int) -> Record:
+        outcomes = {outcome.id: outcome for outcome in row.outcomes}
+        episodes = [episode_of(episode, outcomes[episode.id]) for episode in row.folder.episodes()]
+        label = f"{row.stage}: {row.about}"
+        return {"table": table, "label": label, "swapped": row.result["swap_images"], "episodes": episodes}
+
+    evals = [eval_of(row, i) for i, table in enumerate(tables) for row in (*table.rows, *table.swapped)]
+    fields = ("id", "question", "hint", "choices", "answer", "groups")
+    return {
+        "tables": [table.title for table in tables],
+        "evals": evals,
+        "problems": [dict(zip(fields, problem, strict=True)) for problem in problems],
+        "speakers": [{"role": role, "member": member, "kind": kind} for role, member, kind in speakers],
+        "pictures": album.data_urls(),
+    }
+
+
+def _place(places: dict[Key, int], key: Key) -> int:
+    return places.setdefault(key, len(places))
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.reply is None:
+        return "failed"
+    if not outcome.parsed:
+        return "unparsed"
+    if outcome.answer is None:
+        return "unscored"
+    return "right" if outcome.score == 1 else "partly" if outcome.score else "wrong"
+
+
+def _is_a_count(name: str, note: Any) -> bool:
+    if not (name.endswith("votes") and isinstance(note, dict) and isinstance(note.get("counts"), dict)):
+        return False
+    return all(isinstance(count, int) for count in (*note["counts"].values(), note.get("abstentions", 0)))

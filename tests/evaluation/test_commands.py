@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from immo.config import load_config
+from immo.runs.folder import Run
+
+
+def write_lines(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def test_eval_prints_one_document_and_says_which_models_it_uses(cli, table, loads):
+    outcome = cli("eval", "--task", table, "--json")
+    result = outcome.json
+    assert (result["n"], result["accuracy"], result["unparsed"]) == (12, 1, 0)
+    assert {"ci95", "groups"} < result.keys()
+    assert "SmolLM2-360M" in outcome.err and "SmolVLM" in outcome.err
+    assert "teacher" not in outcome.err
+    assert Path(result["folder"]).parent == Path("runs/evals")
+    assert "SmolVLM" not in cli("eval", "--task", table, "--society", "blind").err
+
+
+def test_eval_in_words_with_the_swap(cli, table, loads):
+    outcome = cli("eval", "--task", table, "--swap-images", "--out", "mine")
+    assert outcome.out.splitlines()[1].split() == ["all", "12", "100.0%", "75.8", "to", "100.0", "0", "0"]
+    assert "2.0 questions, 6.0 calls" in outcome.out
+    swap = cli("eval", "--task", table, "--swap-images", "--out", "mine", "--json").json["image_swap"]
+    assert swap["drop"] == pytest.approx(1 - swap["swapped"]["accuracy"]) and swap["drop"] > 0.3
+    assert f"The drop is {100 * swap['drop']:.1f} points" in outcome.out
+    assert sorted(loads) == ["observer", "reasoner"]
+
+
+def test_a_limit_draws_the_same_problems_whatever_the_seed(cli, table, loads):
+    a, b = (cli("eval", "--task", table, "--limit", 4, "--set", f"seed={s}", "--json").json for s in (1, 2))
+    assert (a["n"], a["split_size"]) == (4, 12)
+    assert cli("compare", a["folder"], b["folder"], "--json").json["n"] == 4
+
+
+def test_a_run_is_never_scored_on_the_rows_that_it_trained_on(cli, table, loads):
+    Run(Path("run")).save_config(
+        load_config("small", [f"ppo.task=/since/moved/{table}", "data.test_share=0.25"])
+    )
+    result = cli("eval", "--task", table, "--run", "run", "--json").json
+    assert (result["split"], result["n"]) == ("test", 3)
+    assert Path(result["folder"]).parent == Path("run/evals")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--export", "official.json"], "no official submission format"),
+        (["--swap-images", "--limit", 1], "two different images"),
+        (["--society", "monolog"], "Did you mean 'monologue'"),
+        (["--out", "0.png"], "Cannot write to 0.png"),
+    ],
+)
+def test_mistakes_are_refused_before_any_model_loads(cli, table, loads, arguments, cause):
+    outcome = cli("eval", "--task", table, *arguments)
+    assert (outcome.code, loads) == (2, [])
+    assert cause in outcome.err
+
+
+def test_an_official_export_for_a_split_without_answers(cli, table, loads):
+    records = [
+        {
+            "question_id": f"q{i}",
+            "image_id": i,
+            "split": "test",
+            "question": "Which?",
+            "choices": ["red", "green"],
+        }
+        for i in range(3)
+    ]
+    Path("data/coco/test2017").mkdir(parents=True)
+    Path("data/aokvqa").mkdir()
+    Path("data/aokvqa/aokvqa_v1p0_test.json").write_text(json.dumps(records))
+    for i in range(3):
+        Path(f"{i}.png").rename(f"data/coco/test2017/{i:012}.jpg")
+    arguments = ["--task", "aokvqa", "--data", "data", "--split", "test", "--json"]
+    result = cli("eval", *arguments, "--export", "official.json").json
+    assert (result["accuracy"], result["unlabelled"], result["unparsed"]) == (None, 3, 1)
+    official = json.loads(Path("official.json").read_text())
+    assert official == {f"q{i}": {"multiple_choice": said} for i, said in enumerate(["red", "green", ""])}
+    assert cli("score", result["folder"], *arguments, "--export", "again.json").code == 0
+    assert json.loads(Path("again.json").read_text()) == official
+
+
+def test_score_gives_what_eval_gave(cli, table, loads):
+    result = cli("eval", "--task", table, "--society", "blind", "--json").json
+    scored = cli("score", Path(result["folder"]) / "transcripts.jsonl", "--task", table, "--json").json
+    assert scored.pop("missing") == 0
+    assert scored == {key: result[key] for key in scored}
+    assert scored["accuracy"] == pytest.approx(1 / 3)
+
+
+def test_score_counts_what_is_unparsed_failed_and_missing(cli, table):
+    replies = {"p0": "The answer is **A**.", "p1": "blue", "p2": "Hard to tell.", "p3": None}
+    write_lines("replies.jsonl", ({"id": id, "reply": reply} for id, reply in replies.items()))
+    outcome = cli("score", "replies.jsonl", "--task", table, "--json")
+    assert [outcome.json[key] for key in ("n", "accuracy", "unparsed", "failed", "missing")] == [
+        4,
+        0.25,
+        1,
+        1,
+        8,
+    ]
+    assert "8 problem(s) of the split have no reply" in outcome.err
+
+
+def test_score_reports_every_bad_line(cli, table):
+    lines = [
+        {"id": "p0", "reply": "red"},
+        {"id": "p0", "reply": "blue"},
+        {"id": "x", "reply": "red"},
+        {"id": "p1"},
+    ]
+    outcome = cli("score", write_lines("replies.jsonl", [*lines, {"id": "p2", "reply": 2}]), "--task", table)
+    assert outcome.code == 2
+    for fault in ("line 2: a second", "has no id 'x'", "line 4: it needs", "line 5: the reply is not text"):
+        assert fault in outcome.err
+
+
+def test_score_imports_no_torch(table):
+    write_lines("replies.jsonl", [{"id": "p0", "reply": "red"}])
+    command = [sys.executable, "-X", "importtime", "-m", "immo", "score", "replies.jsonl", "--task", table]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "immo.tasks" in imported and "100.0%" in done.stdout
+    assert not imported & {"torch", "transformers"}
+
+
+def test_compare_pairs_the_problems_and_lists_the_flips(cli, table, loads):
+    cli("eval", "--task", table, "--society", "blind", "--out", "a")
+    cli("eval", "--task", table, "--out", "b")
+    result = cli("compare", "a", "b", "--json").json
+    assert (result["n"], result["difference"], result["p_value"]) == (12, pytest.approx(8 / 12), 2 / 2**8)
+    assert [flip["id"] for flip in result["gained"]] == [f"p{i}" for i in range(12) if i % 3]
+    assert (result["gained"][0]["a"], result["gained"][0]["b"], result["lost"]) == ("red", "green", [])
+    words = cli("compare", "b", "a").out
+    assert "-66.7 points" in words and "A does better on 8" in words and "noise" not in words
+    assert "within noise" in cli("compare", "a", "a").out
+
+
+def test_compare_keeps_to_the_same_problems(cli, table, loads):
+    cli("eval", "--task", table, "--out", "all")
+    cli("eval", "--task", table, "--limit", 5, "--out", "some")
+    outcome = cli("compare", "all", "some", "--json")
+    assert (outcome.json["n"], outcome.json["left_out"]) == (5, 7)
+    assert "7 problem(s) are in only one" in outcome.err
+
+    Path(table).write_text(Path(table).read_text().replace("number 3", "number three"))
+    cli("eval", "--task", table, "--out", "edited")
+    assert "such as 'p3', name different problems" in cli("compare", "all", "edited").err
+    Path("some/result.json").unlink()
+    assert "not finished" in cli("compare", "all", "some").err
+    assert "not an eval's folder" in cli("compare", "all", "nowhere").err
