@@ -8,6 +8,7 @@ members:
         northwest northeast southwest southeast first second third fourth
         What is the one Name and three more The Describe picture in sentence
         Context Picture Problem Choices Question Answer Observer Ask observer Now solve problem Ready |
+        observers Observers Sum up what known Summary
     lora: null
     max_new_tokens: 10
     batch_size: 256
@@ -22,6 +23,10 @@ societies:
   monologue: &bare {instructions: "", examples: false}
   caption-only: *bare
   blind: *bare
+  mindstorm: {instructions: "", examples: false, rounds: 2, summary_tokens: 16}
+  caption: {instructions: "", examples: false, rounds: 2}
+  debate: {embedder: null, max_tokens: 16}
+  role-play: {max_messages: 4, max_tokens: 16}
 
 prep:
   task: shapes-source

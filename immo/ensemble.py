@@ -1,17 +1,18 @@
 """The members that a config names, loaded when they first speak."""
 
 import gc
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from immo.agents.endpoint_settings import PACING
 from immo.agents.settings import MemberSettings, Stage
 from immo.config import Config, Values, flatten, merge, parse_overrides, read_values, validate
 from immo.episode import Agent, Episode
 from immo.errors import UserError, unknown
 from immo.plugins import names_a_file
+from immo.runs.files import files_digest
 from immo.runs.folder import Run
 from immo.runtime import Cast, Job, Runtime, Society
 from immo.societies import find_society
@@ -77,21 +78,30 @@ class Ensemble:
 
     def fingerprint(self, society: Society) -> dict[str, Any]:
         """All that decides what the society says, as JSON. Loads no model."""
-        members = {}
-        for name, member in self.config.members.items():
-            if name != self.config.prep.teacher:
-                weights = self.resolve(name)[1] if member.run else self.weights.get(name)
-                members[name] = member.model_dump(mode="json", exclude=PLACEMENT, exclude_defaults=True)
-                members[name]["weights"] = _digest(sorted(weights.glob("*.safetensors"))) if weights else None
-        own_file = not society.function.__module__.startswith("immo.")
+        cast = {m for entry in society.cast.values() for m in ([entry] if isinstance(entry, str) else entry)}
+        names = [name for name in self.config.members if name != self.config.prep.teacher or name in cast]
+        source = Path(society.function.__code__.co_filename)
+        built_in = society.function.__module__.startswith("immo.")
         return {
             "society": society.name,
-            "source": _digest([Path(society.function.__code__.co_filename)]) if own_file else None,
+            "source": files_digest(source.parent.glob("*.py") if built_in else [source]),
             "settings": {key: repr(value) for key, value in society.settings.items()},
             "cast": dict(society.cast),
-            "members": members,
+            "members": {name: self.identity(name) for name in names},
             "seed": self.config.seed,
         }
+
+    def identity(self, name: str) -> dict[str, Any]:
+        """What a member is, without how fast or where it runs."""
+        member, weights = self.config.members[name], self.weights.get(name)
+        if member.run:
+            member, weights, _ = self.resolve(name)
+        ignored: Any = {**dict.fromkeys(PLACEMENT, True), "endpoint": PACING}
+        identity = member.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+        if member.is_local and member.model:
+            files = sorted(Path(member.model).glob("*"))
+            identity["files"] = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+        return identity | {"weights": files_digest(weights.glob("*.safetensors")) if weights else None}
 
     def _society(self, name: str, settings: Mapping[str, Any], cast: Cast) -> Society:
         function = find_society(self.vouch_for(name))
@@ -141,13 +151,13 @@ def open_ensemble(
     weights = {
         name: path
         for name, path in folder.weights(stage).items()
-        if name in stored.members and _same_base(stored.members[name], merged.members[name])
+        if name in stored.members and same_base(stored.members[name], merged.members[name])
     }
     distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, flatten(given).values()))
     return Ensemble(merged, weights, folder, stage, frozenset(distrusted), trust)
 
 
-def _same_base(a: MemberSettings, b: MemberSettings) -> bool:
+def same_base(a: MemberSettings, b: MemberSettings) -> bool:
     return (a.model, a.build, a.run, a.is_local) == (b.model, b.build, b.run, b.is_local)
 
 
@@ -160,12 +170,3 @@ def _risks(values: Mapping[str, Any]) -> set[str]:
         elif key.endswith("trust_remote_code") and value:
             risks.add(str(flat.get(key.removesuffix("trust_remote_code") + "model")))
     return risks
-
-
-def _digest(paths: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        if path.is_file():
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]

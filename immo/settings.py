@@ -13,6 +13,7 @@ class Settings(BaseModel):
         frozen=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
+        hide_input_in_errors=True,
         coerce_numbers_to_str=True,
     )
 

@@ -14,7 +14,9 @@ WORDS = "what is the red green blue one here"
 
 
 def member(family, **settings):
-    return MemberSettings(build={"family": family, "width": 32, "words": WORDS}, **{"max_new_tokens": 6, **settings})
+    return MemberSettings(
+        build={"family": family, "width": 32, "words": WORDS}, **{"max_new_tokens": 6, **settings}
+    )
 
 
 def agent(family, name="member", **settings):

@@ -48,6 +48,8 @@ class Base:
                 self._adapted.add_adapter(name, config)
             else:
                 self._adapted = peft.get_peft_model(self.family.model, config, name)
+                if self.family.settings.gradient_checkpointing:
+                    self.family.model.disable_input_require_grads()
         self._switch(name)
         for parameter in self.adapter_parameters(name).values():
             parameter.data = parameter.data.float()
@@ -78,7 +80,9 @@ class Base:
             raise UserError(f"Cannot read the adapter in {folder}: {error}") from error
         parameters = self.adapter_parameters(adapter)
         if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in parameters.items()}:
-            raise UserError(f"The adapter in {folder} does not fit this member's `model` and `lora` settings.")
+            raise UserError(
+                f"The adapter in {folder} does not fit this member's `model` and `lora` settings."
+            )
         for name, parameter in parameters.items():
             parameter.data.copy_(stored[name])
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from immo.agents.batches import Batch
 from immo.agents.inputs import Context, restricted_logprobs
+from immo.errors import UserError
 
 Ids = tuple[int, ...]
 
@@ -91,10 +92,14 @@ def _sample(rows: Sequence[Row], logits_BV: Tensor) -> None:
         drawn_H1 = torch.searchsorted(cumulative_HV, draws_H1 * cumulative_HV[:, -1:], right=True)
         for index, token in zip(hot, drawn_H1[:, 0].tolist(), strict=True):
             tokens[index] = min(token, logits_BV.shape[1] - 1)
-    tokens = [row.forced[len(row.ids)] if row.forced else token for row, token in zip(rows, tokens, strict=True)]
+    tokens = [
+        row.forced[len(row.ids)] if row.forced else token for row, token in zip(rows, tokens, strict=True)
+    ]
     chosen_B = logprobs_BV[list(range(len(rows))), tokens]
     if chosen_B.isnan().any():
-        raise FloatingPointError("the model's logits are NaN")
+        raise UserError(
+            "A model's logits are NaN. Use float32 or bfloat16, or train with a lower learning rate."
+        )
     for row, token, logprob, options in zip(rows, tokens, chosen_B.tolist(), allowed, strict=True):
         row.append(token, logprob, options)
 

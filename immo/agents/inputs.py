@@ -37,7 +37,9 @@ def padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor,
     return ids_BT, torch.arange(width, device=device) < lengths_B1
 
 
-def restricted_logprobs(logits_NV: Tensor, temperatures: Sequence[float], allowed: Sequence[Sequence[int]]) -> Tensor:
+def restricted_logprobs(
+    logits_NV: Tensor, temperatures: Sequence[float], allowed: Sequence[Sequence[int]]
+) -> Tensor:
     """The distribution that is sampled from, and therefore the one that is scored. Greedy counts as 1."""
     if any(temperature not in (0.0, 1.0) for temperature in temperatures):
         logits_NV = logits_NV / torch.tensor([[t or 1.0] for t in temperatures], device=logits_NV.device)

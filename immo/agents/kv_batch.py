@@ -139,7 +139,9 @@ class KvBatch:
         images = [c.image if token in piece else None for c, piece in zip(contexts, pieces, strict=True)]
         features = [
             None if whole is None else whole[context.ids[:begin].count(token) :][: piece.count(token)]
-            for whole, context, begin, piece in zip(self._base.features.of(images), contexts, begins, pieces, strict=True)
+            for whole, context, begin, piece in zip(
+                self._base.features.of(images), contexts, begins, pieces, strict=True
+            )
         ]
         return self._family.embed(padded(pieces, self._family.device)[0], features)
 

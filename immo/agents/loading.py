@@ -34,7 +34,9 @@ def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) ->
         halved = device.type == "cuda" and settings.lora is not None and torch.cuda.is_bf16_supported()
         return torch.bfloat16 if halved else torch.float32
     if settings.dtype == "float16" and config.get_text_config().model_type == "t5":
-        raise UserError(f"{settings.label} gives NaN in float16, as all T5 models do. Use bfloat16 or float32.")
+        raise UserError(
+            f"{settings.label} gives NaN in float16, as all T5 models do. Use bfloat16 or float32."
+        )
     if settings.dtype == "bfloat16" and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
         return torch.float32
     dtype: torch.dtype = getattr(torch, settings.dtype)
@@ -54,11 +56,15 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
         model, processor = build(settings.build, seed if settings.build.seed is None else settings.build.seed)
         model.to(device, choose_dtype(settings, model.config, device))
     else:
-        model, processor = _pretrained(str(full_weights or settings.model), settings, device, bool(full_weights))
+        model, processor = _pretrained(
+            str(full_weights or settings.model), settings, device, bool(full_weights)
+        )
     family = family_of(model.config)(model, processor, settings)
 
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(settings.lora is None and (settings.train_vision or not family.is_vision(name)))
+        parameter.requires_grad_(
+            settings.lora is None and (settings.train_vision or not family.is_vision(name))
+        )
     _zero_dropout(model)
     # Sampling is ours, so inherited top_k, penalties and the like go. Vicuna's would also fail to save.
     family.end_ids  # noqa: B018
@@ -69,13 +75,16 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
         )
     if settings.gradient_checkpointing:
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
         speed_up_frozen_linears(model)
     model.eval()
     return family
 
 
-def _pretrained(source: str, settings: MemberSettings, device: torch.device, trained: bool) -> tuple[Any, Any]:
+def _pretrained(
+    source: str, settings: MemberSettings, device: torch.device, trained: bool
+) -> tuple[Any, Any]:
     config = read_config(source, settings)
     family = family_of(config)
     options: dict[str, Any] = {"dtype": choose_dtype(settings, config, device), "device_map": {"": device}}

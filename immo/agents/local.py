@@ -23,7 +23,9 @@ from immo.terminal import say
 
 
 class LocalAgent:
-    def __init__(self, name: str, settings: MemberSettings, weights: Path | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, name: str, settings: MemberSettings, weights: Path | None = None, seed: int = 0
+    ) -> None:
         self.name, self.settings, self._seed = name, settings, seed
         self.base = Base.open(settings, seed, weights)
         self.family = self.base.family
@@ -33,6 +35,11 @@ class LocalAgent:
         self._adapter: str | None = None
         if weights:
             self._ensure_adapter(weights)
+
+    @property
+    def samples_exactly(self) -> bool:
+        """Whether the sampler's log-probabilities are those that scoring would give."""
+        return self.family.model.dtype == torch.float32 and not self.settings.quantize
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         self._activate(training=False)
@@ -78,7 +85,9 @@ class LocalAgent:
 
     def _ensure_adapter(self, weights: Path | None = None) -> None:
         if self.settings.lora and not self._adapter:
-            self._adapter = self.base.add_adapter(self.settings.lora, derive_seed(self._seed, self.name), weights)
+            self._adapter = self.base.add_adapter(
+                self.settings.lora, derive_seed(self._seed, self.name), weights
+            )
 
     def _activate(self, training: bool) -> None:
         self.base.use(self._adapter)

@@ -73,7 +73,11 @@ def score(base: Base, turns: Sequence[Turn]) -> Scores:
         at = [position - shared for position in at]
     hidden_ND, logits_NV = family.forward((at_rows, at), **inputs)
 
-    steps = [(turn, tokens, i) for turn, (_, tokens) in zip(turns, recorded, strict=True) for i in range(len(tokens.reply_ids))]
+    steps = [
+        (turn, tokens, i)
+        for turn, (_, tokens) in zip(turns, recorded, strict=True)
+        for i in range(len(tokens.reply_ids))
+    ]
     logprobs_NV = restricted_logprobs(
         logits_NV,
         [turn.call.temperature for turn, _, _ in steps],

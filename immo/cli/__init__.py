@@ -1,5 +1,6 @@
 """The command line. Each module in `commands` has a `register(app)`, and imports torch only when run."""
 
+import errno
 import importlib
 import pkgutil
 import sys
@@ -11,6 +12,11 @@ import typer
 from immo.cli import commands
 from immo.errors import UserError
 from immo.terminal import console, printable
+
+_CURES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; the same command then resumes."),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose a place that you may read and write."),
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,4 +46,10 @@ def main(arguments: list[str] | None = None) -> None:
         build_app()(arguments, prog_name="immo")
     except UserError as error:
         console.print(f"Error: {printable(str(error))}", soft_wrap=True)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in _CURES:
+            raise
+        where = f" ({error.filename})" if error.filename else ""
+        console.print(printable(f"Error: {error.strerror}{where}. {_CURES[error.errno]}"), soft_wrap=True)
         sys.exit(2)

@@ -1,5 +1,6 @@
 """Writing files so that a kill at any moment loses nothing that was complete."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -20,6 +21,15 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:

@@ -14,6 +14,10 @@ class Stage(Protocol):
 
     def note(self, name: str, value: Any) -> None: ...
 
+    def has_member(self, name: str) -> bool: ...
+
+    def tokens_spent(self, role: str) -> int: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Role:
@@ -54,6 +58,11 @@ class Role:
     def __truediv__(self, name: str | int) -> "Role":
         """A role beneath this one, such as `artists / 3 / "leader"`. It inherits this one's casting."""
         return Role(f"{self.path}/{name}", self._stage)
+
+    @property
+    def tokens_spent(self) -> int:
+        """Prompt and reply tokens so far in this episode, of this role and those beneath it."""
+        return self._stage.tokens_spent(self.path)
 
     def note(self, name: str, value: Any) -> None:
         """Keep a JSON value, such as a vote count, in the episode's `notes`."""

@@ -74,6 +74,13 @@ class _Scene:
     def note(self, name: str, value: Any) -> None:
         self.episode.notes[self.prefix + name] = value
 
+    def has_member(self, name: str) -> bool:
+        return name in self.runtime.members
+
+    def tokens_spent(self, role: str) -> int:
+        own = [t.reply for t in self.episode.turns if f"{t.call.role}/".startswith(f"{self.prefix}{role}/")]
+        return sum(reply.prompt_tokens + reply.reply_tokens for reply in own)
+
     def speak(self, call: Call) -> Awaitable[str]:
         job, role, member = self.job, self.prefix + call.role, self._member(call)
         key = f"{role}#{self.calls_by_role[role]}"

@@ -16,6 +16,7 @@ from immo.runtime.role import Role, Stage
 Cast = Mapping[str, str | Sequence[str]]
 
 _GENERATOR = "rng"
+_SEQUENCES = (Sequence, list, tuple)
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Society:
     """`function(problem, role, ..., *, setting=default, ..., rng)`, with its settings and cast.
 
     A role annotated as a sequence gets one `Role` for each member that the cast lists.
+    A role whose default is None stays None, unless the cast or a member of its name fills it.
     """
 
     function: Callable[..., Awaitable[Any]]
@@ -31,6 +33,7 @@ class Society:
     name: str = ""
     roles: tuple[str, ...] = field(init=False)
     _panels: frozenset[str] = field(init=False, repr=False)
+    _optional: frozenset[str] = field(init=False, repr=False)
     _takes_generator: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -44,17 +47,25 @@ class Society:
             "name": name,
             "settings": _checked(name, self.settings, options),
             "roles": tuple(p.name for p in roles),
-            "_panels": frozenset(p.name for p in roles if typing.get_origin(p.annotation) is not None),
+            "_panels": frozenset(p.name for p in roles if typing.get_origin(p.annotation) in _SEQUENCES),
+            "_optional": frozenset(p.name for p in roles if p.default is None),
             "_takes_generator": any(p.name == _GENERATOR for p in parameters),
         }
         for attribute, value in derived.items():
             object.__setattr__(self, attribute, value)
+        for role in roles:
+            members = self.cast.get(role.name, "")
+            if not isinstance(members, str) and (role.annotation is Role or not members):
+                wanted = "one member, not a list" if role.annotation is Role else "at least one member"
+                raise UserError(f"cast.{role.name}: this role of {name} takes {wanted}.")
 
     def play(self, problem: Problem, stage: Stage, rng: random.Random) -> Awaitable[Any]:
         arguments: dict[str, Any] = {_GENERATOR: rng} if self._takes_generator else {}
         for name in self.roles:
             role, members = Role(name, stage), self.cast.get(name, "")
-            if not isinstance(members, str):
+            if name in self._optional and not members and not stage.has_member(name):
+                arguments[name] = None
+            elif not isinstance(members, str):
                 arguments[name] = [role / seat for seat in range(len(members))]
             else:
                 arguments[name] = [role / 0] if name in self._panels else role

@@ -24,7 +24,7 @@ SHAPES = ("circle", "square", "triangle", "cross")
 PLACES = ("northwest", "northeast", "southwest", "southeast")
 ORDINALS = ("first", "second", "third", "fourth")
 VALUES = {"color": tuple(COLORS), "shape": SHAPES}
-SIZES = {"train": 100_000, "val": 2_000, "test": 2_000}
+SIZES = {"train": 40_000, "val": 2_000, "test": 2_000}
 
 _CELL = 16
 _OUTLINED_SHARE = 0.5
@@ -67,6 +67,12 @@ def scene_of(image: ImageRef) -> Scene:
 
 def subquestion(attribute: str, place: int) -> str:
     return f"What {attribute} is the {PLACES[place]} one?"
+
+
+def subquestions(question: str) -> list[str]:
+    """The two that settle a problem."""
+    named = re.findall(r"the (\w+) (color|shape)", question)
+    return [subquestion(attribute, (*PLACES, *ORDINALS).index(place) % 4) for place, attribute in named]
 
 
 def examples(name: str, split: str) -> Sequence[Example]:

@@ -2,6 +2,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from immo.errors import UserError
 from immo.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -25,7 +26,7 @@ class PrepSettings(Settings):
     patience: PositiveInt = 32
     """See `min_accepted`."""
     direct_share: Share = 0.1
-    """The share of problems that also get a dialogue without an image, their rationale as the context."""
+    """The share of problems that also get a dialogue without an image, the Observer's part as context."""
     width: PositiveInt = 16
     """Problems under way at once."""
 
@@ -39,7 +40,13 @@ class CheckpointSettings(Settings):
     """Checkpoints kept. At least two, so that a torn one has a fallback."""
 
 
-class _UpdateSettings(Settings):
+def for_member(value: float | dict[str, float], member: str) -> float:
+    if isinstance(value, dict) and member not in value:
+        raise UserError(f"{value} has no entry for {member}. Add one, or give one number for all members.")
+    return value[member] if isinstance(value, dict) else value
+
+
+class UpdateSettings(Settings):
     members: list[str] | None = None
     """Who trains, in this order. Default: every local member that speaks, in order of first speaking."""
     learning_rate: PositiveFloat | dict[str, PositiveFloat] = 1e-4
@@ -50,7 +57,7 @@ class _UpdateSettings(Settings):
     """Tokens, padding included, in one forward pass. It changes memory use, not the update."""
 
 
-class SftSettings(_UpdateSettings):
+class SftSettings(UpdateSettings):
     dialogues: str | None = None
     """Your own dialogues file, in place of the run's."""
     limit: PositiveInt | None = None
@@ -65,9 +72,11 @@ class SftSettings(_UpdateSettings):
     """The share of dialogues kept for the held-out loss, split by image."""
 
 
-class PpoSettings(_UpdateSettings):
+class PpoSettings(UpdateSettings):
     task: str = "scienceqa"
     """The target task. It needs answers, not dialogues."""
+    start: Literal["sft", "base"] = "sft"
+    """The weights that PPO starts from, which are also its KL reference."""
     limit: PositiveInt | None = None
     """Take a seeded sample of this many training problems."""
     epochs: PositiveInt = 2

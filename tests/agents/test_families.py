@@ -21,7 +21,9 @@ def plain_inputs(agent, call):
         return family.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     if family.chat_format == "template":
         content = [{"type": "image"}, {"type": "text", "text": call.messages[0].text}]
-        text = family.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        text = family.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
     else:
         text = family.render(call.messages, True)
     return family.processor(images=[open_image(call.image)], text=text, return_tensors="pt")
@@ -61,7 +63,9 @@ def test_greedy_tokens_equal_generate_before_and_after_an_update(family, caches)
         expected = [plain_greedy(agent, call) for call in calls]
         assert [reply.tokens.reply_ids for reply in cold] == expected
         assert [reply.tokens.reply_ids for reply in warm] == expected
-        assert [list(r.tokens.prompt_ids) for r in cold] == [plain_inputs(agent, c)["input_ids"][0].tolist() for c in calls]
+        assert [list(r.tokens.prompt_ids) for r in cold] == [
+            plain_inputs(agent, c)["input_ids"][0].tolist() for c in calls
+        ]
         seen.append([reply.tokens.logprobs for reply in cold])
         tiny.disturb(agent)
     assert seen[0] != seen[1]
@@ -74,7 +78,9 @@ def test_logprobs_and_gradients_equal_a_plain_forward_pass(family, settings):
     tiny.disturb(agent)
     opening = "the red one is here and the green one is here and the blue one is here, so "
     calls = [
-        replace(c, messages=(Message("user", opening + c.messages[0].text),), image=c.image and tiny.IMAGES[0])
+        replace(
+            c, messages=(Message("user", opening + c.messages[0].text),), image=c.image and tiny.IMAGES[0]
+        )
         for c in tiny.calls_for(family, temperature=1.0)
     ]
     turns = tiny.turns_of(agent, calls)

@@ -51,7 +51,10 @@ class Family:
         """False for recurrent and hybrid models, whose state cannot be cut at a prefix."""
         kinds = set(getattr(self.text_config, "layer_types", None) or ())
         arguments = inspect.signature(self.language_model.forward).parameters
-        return {"cache", "position_ids"} <= arguments.keys() and kinds <= {"full_attention", "sliding_attention"}
+        return {"cache", "position_ids"} <= arguments.keys() and kinds <= {
+            "full_attention",
+            "sliding_attention",
+        }
 
     def is_vision(self, name: str) -> bool:
         return any(name == module or name.startswith(f"{module}.") for module in self.vision_modules)

@@ -21,7 +21,9 @@ class _Blip(Family):
     def pixels(self, picture: Image.Image) -> Tensor:
         side = self.settings.image_size or self.model.config.vision_config.image_size
         size = {"height": side, "width": side}
-        values: Tensor = self.processor.image_processor([picture], size=size, return_tensors="pt").pixel_values
+        values: Tensor = self.processor.image_processor(
+            [picture], size=size, return_tensors="pt"
+        ).pixel_values
         return values[0]
 
 
@@ -61,6 +63,12 @@ class BlipVqa(_Blip, EncoderDecoder):
     loader = "BlipForQuestionAnswering"
     vision_modules = ("vision_model",)
 
+    def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
+        super().__init__(model, processor, settings)
+        # transformers hands this attention its mask under a name that it ignores, so it would read padding.
+        for layer in model.text_decoder.bert.encoder.layer:
+            layer.crossattention.self.register_forward_pre_hook(_mask_the_question, with_kwargs=True)
+
     @property
     def language_model(self) -> Any:
         return self.model.text_decoder
@@ -86,7 +94,9 @@ class BlipVqa(_Blip, EncoderDecoder):
 
     def encode(self, ids_BT: Tensor, mask_BT: Tensor, features: Sequence[Tensor | None]) -> Tensor:
         # Its encoder cannot do without an image, so a call that has none gets blank features.
-        blank = torch.zeros(1, self.text_config.encoder_hidden_size, dtype=self.model.dtype, device=self.device)
+        blank = torch.zeros(
+            1, self.text_config.encoder_hidden_size, dtype=self.model.dtype, device=self.device
+        )
         length = max((len(f) for f in features if f is not None), default=1)
         images_BSD = torch.stack([blank.expand(length, -1) if f is None else f for f in features])
         encoded = self.model.text_encoder(ids_BT, attention_mask=mask_BT, encoder_hidden_states=images_BSD)
@@ -94,3 +104,8 @@ class BlipVqa(_Blip, EncoderDecoder):
 
     def decoder_inputs(self, ids_BT: Tensor, encoded_BSD: Tensor, mask_BS: Tensor) -> dict[str, Any]:
         return {"input_ids": ids_BT, "encoder_hidden_states": encoded_BSD, "encoder_attention_mask": mask_BS}
+
+
+def _mask_the_question(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    mask = kwargs.get("encoder_attention_mask", kwargs.get("attention_mask"))
+    return args, kwargs | {"encoder_attention_mask": mask}

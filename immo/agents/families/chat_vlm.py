@@ -25,7 +25,8 @@ class _ChatVlm(Family):
 
     def _apply_template(self, messages: Sequence[Message], has_image: bool) -> str:
         chat: list[dict[str, Any]] = [
-            {"role": message.speaker, "content": [{"type": "text", "text": message.text}]} for message in messages
+            {"role": message.speaker, "content": [{"type": "text", "text": message.text}]}
+            for message in messages
         ]
         if has_image:
             next(entry for entry in chat if entry["role"] == "user")["content"].insert(0, {"type": "image"})
@@ -61,7 +62,10 @@ class SmolVlm(_ChatVlm):
 
     def pixels(self, picture: Image.Image) -> Tensor:
         values: Tensor = self.processor.image_processor(
-            [picture], do_image_splitting=False, max_image_size={"longest_edge": self.side}, return_tensors="pt"
+            [picture],
+            do_image_splitting=False,
+            max_image_size={"longest_edge": self.side},
+            return_tensors="pt",
         ).pixel_values
         return values[0]
 

@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, Typer
+
+from immo.cli import options
+from immo.cli.output import print_json, print_table, print_text
+
+_ABOUT = {
+    "prep": "Have a teacher turn rationales into dialogues.",
+    "sft": "Warm each member up on its own replies. Prepares dialogues if there are none.",
+    "ppo": "Train the members in turn, epoch by epoch, on a task's answers.",
+}
+
+
+def register(app: Typer) -> None:
+    for stage, about in _ABOUT.items():
+        _register(app, stage, about)
+
+
+def _register(app: Typer, stage: str, about: str) -> None:
+    @app.command(stage, help=f"{about} The same command resumes it.")
+    def command(
+        out: Annotated[Path, Option("--out", metavar="RUN", help="The run folder.")],
+        config: options.ConfigOption = None,
+        source: Annotated[
+            Path | None,
+            Option("--from", metavar="RUN", help="Start from this run's dialogues or SFT weights."),
+        ] = None,
+        task: options.TaskOption = None,
+        data: options.DataOption = None,
+        question: options.QuestionOption = None,
+        society: options.SocietyOption = None,
+        cast: options.CastOption = None,
+        limit: options.LimitOption = None,
+        overrides: options.SetOption = None,
+        dry_run: Annotated[
+            bool, Option("--dry-run", help="Show what would be downloaded, trained and held in memory.")
+        ] = False,
+        trust: options.TrustOption = False,
+        as_json: options.JsonOption = False,
+    ) -> None:
+        from immo.training import pipeline
+        from immo.training.stage import Request
+
+        reads = "ppo" if stage == "ppo" else "prep"
+        values = {f"{reads}.task": task, f"{reads}.limit": limit, f"{stage}.limit": limit}
+        changes = options.flags(values | {"data.path": data, "data.question": question, "society": society})
+        request = Request(out.expanduser(), config, source, cast, changes, overrides or (), trust)
+        if dry_run:
+            ensemble = request.ensemble()
+            from immo.training.footprint import footprint
+
+            plan = footprint(ensemble, stage)
+            print_json(plan) if as_json else _print_plan(plan)
+        elif as_json:
+            print_json(getattr(pipeline, stage)(request))
+        else:
+            getattr(pipeline, stage)(request)
+            print_text(f"{stage} is done: {out}")
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    columns = ["download", "weights", "training", "kv_cache", "activations"]
+    print_table(
+        ["member", "model", "trained parameters", *(f"{column.replace('_', ' ')} GiB" for column in columns)],
+        [
+            [
+                name,
+                member["model"],
+                f"{member['trained_parameters']:,}",
+                *(f"{member[f'{c}_gib']:.2f}" for c in columns),
+            ]
+            for name, member in plan["members"].items()
+        ],
+    )
+    print_text(f"Estimated peak: {plan['peak_gib']:.1f} GiB. Nothing was loaded or written.")

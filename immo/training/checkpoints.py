@@ -1,0 +1,118 @@
+"""Atomic, verified checkpoints of safetensors and JSON.
+
+No generator's state is stored, because there is none: every draw is seeded from the step that it belongs to.
+"""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from immo import processes
+from immo.agents.local import LocalAgent
+from immo.errors import UserError
+from immo.runs.files import Record, check_version, files_digest, write_json
+from immo.terminal import say
+from immo.training.stage import Stage
+
+VERSION = 1
+_TENSORS, _STATE = "tensors.safetensors", "state.json"
+
+Tensors = dict[str, Tensor]
+
+
+class Checkpoints:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._settings = stage, stage.config.checkpoint
+        self._folder = stage.run.path / "checkpoints" / stage.name
+        self._saved_at = time.monotonic()
+
+    def latest(self) -> tuple[Record, Tensors] | None:
+        """The newest checkpoint that is whole."""
+        for path in reversed(self._all()):
+            if state := _verified(path):
+                say(f"{self._stage.name}: resuming from {path}")
+                return state, load_file(path / _TENSORS)
+            say(f"{path} is torn. Falling back to the checkpoint before it, or else to the start.")
+        return None
+
+    def is_due(self, step: int) -> bool:
+        """All ranks must ask together. They go by the first one's clock."""
+        by_time = processes.gather(time.monotonic() - self._saved_at >= 60 * self._settings.every_minutes)[0]
+        by_steps = bool(self._settings.every_steps) and step % (self._settings.every_steps or 1) == 0
+        return self._stage.is_interrupted() or by_time or by_steps
+
+    def save(self, step: int, state: Record, tensors: Mapping[str, Tensor]) -> None:
+        failure = self._write(step, state, tensors) if processes.is_main_process() else None
+        if failure := processes.gather(failure)[0]:
+            raise UserError(failure)
+        self._saved_at = time.monotonic()
+
+    def _write(self, step: int, state: Record, tensors: Mapping[str, Tensor]) -> str | None:
+        draft, final = self._folder / ".draft", self._folder / f"step-{step:08d}"
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, draft / _TENSORS)
+            write_json(
+                draft / _STATE,
+                {"version": VERSION, "digest": files_digest([draft / _TENSORS]), "state": state},
+            )
+            _flush(draft)
+            shutil.rmtree(final, ignore_errors=True)
+            draft.rename(final)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            before = self._all()[-1] if self._all() else "the start"
+            return f"Cannot write a checkpoint: {error}. Free some space; the same command falls back to {before}."
+        later = [path for path in self._all() if path > final]  # Only torn ones can be.
+        for path in later + [path for path in self._all() if path <= final][: -self._settings.keep]:
+            shutil.rmtree(path, ignore_errors=True)
+        return None
+
+    def _all(self) -> list[Path]:
+        return sorted(self._folder.glob("step-*"))
+
+
+def publish(stage: Stage, agents: Mapping[str, LocalAgent]) -> None:
+    """Write the members as the stage's weights, in the form that plain peft or transformers loads."""
+    if processes.is_main_process():
+        final = stage.run.path / stage.name
+        draft, old = final.with_name(f".{stage.name}.draft"), final.with_name(f".{stage.name}.old")
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            for name, agent in agents.items():
+                agent.save(draft / name)
+                _flush(draft / name)
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot write {final}: {error}. Free some space; the same command resumes."
+            ) from error
+        if final.exists():
+            final.rename(old)
+        draft.rename(final)
+        stage.run.update_stage(stage.name, members=list(agents))
+        shutil.rmtree(old, ignore_errors=True)
+    processes.gather(None)
+
+
+def _verified(path: Path) -> Record | None:
+    try:
+        record = json.loads((path / _STATE).read_bytes())
+    except (OSError, ValueError):
+        return None
+    check_version(record, VERSION, str(path))
+    return dict(record["state"]) if record["digest"] == files_digest([path / _TENSORS]) else None
+
+
+def _flush(folder: Path) -> None:
+    for file in folder.iterdir():
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())

@@ -1,0 +1,128 @@
+"""Dialogues: a society's replies by role and kind. Replaying one gives the prompts of a real rollout."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from immo.ensemble import Ensemble
+from immo.episode import Call, Problem, Reply, Turn
+from immo.errors import UserError
+from immo.runs.files import Record, check_version
+from immo.runs.transcripts import problem_from_json, problem_to_json
+from immo.runtime import Job, Script
+from immo.settings import Settings
+from immo.tasks.records import read_records
+from immo.terminal import say
+
+VERSION = 1
+_FAULTS_SHOWN = 20
+
+
+class Line(Settings):
+    role: str
+    kind: str
+    text: str
+    learn: bool = True
+    """False for a reply that is context only, such as an untuned Observer's caption."""
+
+
+class _Stored(Settings):
+    version: int = VERSION
+    id: str | None = None
+    question: str
+    choices: list[str] | None = None
+    hint: str | None = None
+    image: str | None = None
+    teacher: str = "unknown"
+    society: str | None = None
+    turns: tuple[Line, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Dialogue:
+    id: str
+    problem: Problem
+    lines: tuple[Line, ...]
+    teacher: str = "unknown"
+    society: str | None = None
+
+    def to_json(self, folder: Path) -> Record:
+        return {
+            "version": VERSION,
+            "id": self.id,
+            **problem_to_json(self.problem, folder),
+            "teacher": self.teacher,
+            "society": self.society,
+            "turns": [line.model_dump() for line in self.lines],
+        }
+
+
+def read_dialogues(path: Path) -> list[Dialogue]:
+    """A run's file or a user's own. Image paths are relative to it. All bad lines are reported together."""
+    dialogues, faults = [], []
+    for where, record in read_records(path):
+        try:
+            stored = _Stored(**check_version({"version": VERSION} | record, VERSION, f"{path}, {where},"))
+        except ValidationError as error:
+            faults += [f"{where}: {'.'.join(map(str, e['loc']))} {e['msg']}" for e in error.errors()]
+            continue
+        fields: dict[str, Any] = stored.model_dump(exclude={"turns"})
+        problem = problem_from_json(fields | {"image": (stored.image or "").replace("\\", "/")}, path.parent)
+        if problem.image and not Path(problem.image.source).is_file():
+            faults.append(f"{where}: there is no image {problem.image.source}")
+        dialogues.append(Dialogue(stored.id or where, problem, stored.turns, stored.teacher, stored.society))
+    if faults:
+        raise UserError("\n  ".join([f"{path} has {len(faults)} fault(s):", *faults[:_FAULTS_SHOWN]]))
+    return dialogues
+
+
+def scripted(ensemble: Ensemble, script: Script) -> Script:
+    """A member that is a society is played through, so that the script serves its members."""
+    societies = {name for name, member in ensemble.config.members.items() if member.society}
+    return lambda call: None if call.member in societies else script(call)
+
+
+def replay(ensemble: Ensemble, dialogues: Iterable[Dialogue]) -> Iterator[tuple[Dialogue, list[Turn]]]:
+    """Each dialogue's turns that get loss, under the prompts that the society really makes. Loads no model."""
+    society = ensemble.society()
+    readers = [_Reader(dialogue) for dialogue in dialogues]
+    jobs = (
+        Job(society, reader.dialogue.problem, reader.dialogue.id, index, script=scripted(ensemble, reader))
+        for index, reader in enumerate(readers)
+    )
+    episodes = sorted(ensemble.play(jobs, width=256), key=lambda episode: episode.rollout)
+    failures = Counter(episode.error for episode in episodes if episode.error)
+    if failures:
+        message = f"{failures.total()} of {len(readers)} dialogues do not fit the society {society.name}"
+        cause = f"{failures.most_common(1)[0][0]}."
+        if failures.total() == len(readers):
+            raise UserError(f"{message}. {cause} Prepare dialogues with the same --society and its settings.")
+        say(f"{message}, and are left out. {cause}")
+    for reader, episode in zip(readers, episodes, strict=True):
+        if not episode.error:
+            yield reader.dialogue, [turn for turn in episode.turns if turn.call.key in reader.learnt]
+
+
+class _Reader:
+    def __init__(self, dialogue: Dialogue) -> None:
+        self.dialogue = dialogue
+        self.learnt: set[str] = set()
+        self._lines: dict[tuple[str, str], deque[Line]] = defaultdict(deque)
+        for line in dialogue.lines:
+            self._lines[line.role, line.kind].append(line)
+
+    def __call__(self, call: Call) -> Reply:
+        if not self._lines[call.role, call.kind]:
+            raise LookupError(f"no further {call.kind!r} turn of {call.role!r}")
+        line = self._lines[call.role, call.kind].popleft()
+        if line.learn:
+            self.learnt.add(call.key)
+        choices = self.dialogue.problem.choices
+        by_letter = call.kind == "answer" and len(call.choices) == len(choices) and call.choices != choices
+        if by_letter and line.text in choices and line.text not in call.choices:
+            return Reply(call.choices[choices.index(line.text)])
+        return Reply(line.text)

@@ -1,0 +1,134 @@
+"""A member in training: its optimizer, its value head, and one step over micro-batches and ranks."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from immo import processes
+from immo.agents.inputs import is_out_of_memory
+from immo.agents.local import LocalAgent
+from immo.agents.scoring import passes
+from immo.ensemble import Ensemble
+from immo.episode import Turn
+from immo.errors import UserError
+from immo.terminal import say
+from immo.training.settings import UpdateSettings, for_member
+
+
+class HasTurns(Protocol):
+    @property
+    def turns(self) -> Sequence[Turn]: ...
+
+
+Item = TypeVar("Item", bound=HasTurns)
+Result = TypeVar("Result")
+
+
+def trainable_members(ensemble: Ensemble, wanted: Sequence[str] | None, speakers: Sequence[str]) -> list[str]:
+    local = [name for name in dict.fromkeys(speakers) if ensemble.resolve(name)[0].is_local]
+    for name in wanted or ():
+        if name not in local:
+            raise UserError(f"{name} cannot be trained: it is not local, or has no turn. These can: {local}.")
+    if not local:
+        raise UserError("No local model has a turn to learn from. Endpoints and people are frozen.")
+    return list(dict.fromkeys(wanted or local))
+
+
+class Learner:
+    def __init__(
+        self, ensemble: Ensemble, name: str, settings: UpdateSettings, value_head: bool = False
+    ) -> None:
+        agent = ensemble[name]
+        assert isinstance(agent, LocalAgent)
+        self.agent, self._settings = agent, settings
+        self._micro_batch_tokens = settings.micro_batch_tokens
+        self.learning_rate = for_member(settings.learning_rate, name)
+        self.parameters = agent.trainable()
+        if value_head:
+            width = agent.family.language_model.get_output_embeddings().in_features
+            self.parameters["value_head"] = nn.Parameter(torch.zeros(width + 1, device=agent.family.device))
+        self._optimizer = torch.optim.Adam(self.parameters.values(), self.learning_rate, fused=True)
+
+    def values(self, hidden_ND: Tensor) -> Tensor:
+        head = self.parameters["value_head"]
+        return hidden_ND.float() @ head[:-1] + head[-1]
+
+    def over_micro_batches(self, items: Sequence[Item], work: Callable[[list[Item]], Result]) -> list[Result]:
+        """On running out of memory, drops all gradients and starts again with smaller micro-batches."""
+        while True:
+            batches = self._micro_batches(items)
+            try:
+                return [work(batch) for batch in batches]
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(batches) == len(items):
+                    raise UserError(
+                        f"{self.agent.name} is out of memory on a single trajectory. "
+                        "Set its gradient_checkpointing or quantize, or lower its max_prompt_tokens."
+                    ) from error
+            self._optimizer.zero_grad()
+            self._micro_batch_tokens //= 2
+            say(
+                f"{self.agent.name} ran out of memory; micro-batches are now {self._micro_batch_tokens} tokens."
+            )
+
+    def step(self, tokens: int, rate_scale: float = 1.0) -> float:
+        """Apply the gradients of a loss summed over `tokens` tokens on all ranks. Returns their norm."""
+        parameters = list(self.parameters.values())
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        flat = processes.sum_over_ranks(torch.cat([gradient.flatten() for gradient in gradients])) / tokens
+        norm = flat.norm().item()
+        if not math.isfinite(norm):
+            raise UserError(
+                f"The gradient of {self.agent.name} is {norm}. Training stops, and the last checkpoint is intact. "
+                "Lower the learning rate, or use float32."
+            )
+        flat *= min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
+        for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = gradient.view_as(parameter).to(parameter.dtype)
+        self._optimizer.param_groups[0]["lr"] = self.learning_rate * rate_scale
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.agent.forget_prefixes()
+        return float(norm)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {f"{self.agent.name}/{name}/weight": value for name, value in self.parameters.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        return self.weights() | {
+            f"{self.agent.name}/{name}/{moment}": value
+            for name, parameter in self.parameters.items()
+            for moment, value in self._optimizer.state.get(parameter, {}).items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """From `weights` or `state`."""
+        for name, parameter in self.parameters.items():
+            prefix = f"{self.agent.name}/{name}/"
+            parameter.data.copy_(tensors[prefix + "weight"])
+            if prefix + "step" in tensors:
+                moments = ("step", "exp_avg", "exp_avg_sq")
+                self._optimizer.state[parameter] = {
+                    m: tensors[prefix + m].to(parameter.device, copy=True) for m in moments
+                }
+        self.agent.forget_prefixes()
+
+    def _micro_batches(self, items: Sequence[Item]) -> list[list[Item]]:
+        shapes = []
+        for item in items:
+            rows = passes(item.turns, self.agent.family)
+            shapes.append((max(len(row.ids) for row in rows), len(rows), item))
+        batches: list[list[Item]] = []
+        width = height = 0
+        for length, count, item in sorted(shapes, key=lambda shape: -shape[0]):
+            if not batches or width * (height + count) > self._micro_batch_tokens:
+                batches.append([])
+                width, height = length, 0
+            batches[-1].append(item)
+            height += count
+        return batches

@@ -1,0 +1,59 @@
+"""A lesson is what a teacher makes of one example. It scripts any society by the kinds of its turns."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from immo.episode import Call, Reply
+from immo.societies.prompting import READY
+from immo.tasks import Example, shapes
+
+Exchange = tuple[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Lesson:
+    """`caption` is only ever ground truth: a teacher's would leak the rationale."""
+
+    exchanges: tuple[Exchange, ...] = ()
+    caption: str | None = None
+
+
+class LessonScript:
+    """Leaves to the untuned member each call that the lesson has nothing for."""
+
+    def __init__(self, lesson: Lesson, example: Example, may_stop: bool) -> None:
+        self._lesson, self._example, self._may_stop = lesson, example, may_stop
+        self._asked: Counter[str] = Counter()
+
+    def __call__(self, call: Call) -> Reply | None:
+        text = self._text(call)
+        return None if text is None else Reply(text)
+
+    def _text(self, call: Call) -> str | None:
+        exchanges, problem, gold = self._lesson.exchanges, self._example.problem, self._example.answer
+        if call.kind == "caption":
+            return self._lesson.caption
+        if call.kind == "ask":
+            self._asked[call.role] += 1
+            if self._asked[call.role] <= len(exchanges):
+                return exchanges[self._asked[call.role] - 1][0]
+            return READY if self._may_stop else None
+        if call.kind == "observe" and not call.choices:
+            found = [(call.messages[-1].text.rfind(question), answer) for question, answer in exchanges]
+            at, answer = max(found, default=(-1, ""))
+            return answer if at >= 0 else None
+        if call.kind == "summary":
+            return " ".join(answer for _, answer in exchanges) or None
+        if call.kind == "answer" and not call.choices:
+            return gold
+        if call.kind == "answer" and gold in problem.choices and len(call.choices) == len(problem.choices):
+            return call.choices[problem.choices.index(gold)]
+        return None
+
+
+def lesson_by_rules(example: Example) -> Lesson:
+    """For the shapes world. It asks about what the problem names, and answers from the scene."""
+    assert example.problem.image
+    scene = shapes.scene_of(example.problem.image)
+    questions = shapes.subquestions(example.problem.question)
+    return Lesson(tuple((question, scene.truth(question) or "") for question in questions), scene.caption)

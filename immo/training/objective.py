@@ -1,0 +1,69 @@
+"""PPO's arithmetic, with TRL's semantics. Pure functions over one trajectory's tokens or many."""
+
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from immo import processes
+
+
+def penalised_rewards(score: float, logprobs_T: Tensor, reference_T: Tensor, kl_coef: float) -> Tensor:
+    rewards_T = -kl_coef * (logprobs_T - reference_T)
+    rewards_T[-1] += score
+    return rewards_T
+
+
+def generalised_advantages(rewards_T: Tensor, values_T: Tensor, gamma: float, lam: float) -> Tensor:
+    """The tokens run through all of a role's turns, so its first question shares in the final reward."""
+    advantages, advantage, next_value = [], 0.0, 0.0
+    for reward, value in zip(reversed(rewards_T.tolist()), reversed(values_T.tolist()), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return torch.tensor(advantages[::-1])
+
+
+def group_advantages(rewards: Sequence[float]) -> list[float]:
+    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards)
+    return [(reward - mean) / (spread + 1e-4) for reward in rewards]
+
+
+def moments(rows: Sequence[Tensor]) -> tuple[float, float]:
+    """The mean and unbiased variance of all tokens on all ranks."""
+    values_N = torch.cat([torch.zeros(0), *rows]).double()
+    shares = processes.gather((len(values_N), values_N.sum().item(), values_N.square().sum().item()))
+    count, total, squares = map(sum, zip(*shares, strict=True))
+    mean = total / max(count, 1)
+    return mean, max(squares - count * mean**2, 0.0) / max(count - 1, 1)
+
+
+def whitened(rows: Sequence[Tensor]) -> list[Tensor]:
+    mean, variance = moments(rows)
+    return [(row - mean) * (variance + 1e-8) ** -0.5 for row in rows]
+
+
+def policy_loss(
+    logprobs_N: Tensor, old_N: Tensor, advantages_N: Tensor, cliprange: float
+) -> tuple[Tensor, Tensor]:
+    """The loss of each token, and whether it was clipped."""
+    ratio_N = (logprobs_N - old_N).exp()
+    plain_N, clipped_N = -advantages_N * ratio_N, -advantages_N * ratio_N.clamp(1 - cliprange, 1 + cliprange)
+    return torch.maximum(plain_N, clipped_N), clipped_N > plain_N
+
+
+def value_loss(values_N: Tensor, old_N: Tensor, returns_N: Tensor, cliprange_value: float) -> Tensor:
+    clipped_N = values_N.clamp(old_N - cliprange_value, old_N + cliprange_value)
+    return 0.5 * torch.maximum((values_N - returns_N) ** 2, (clipped_N - returns_N) ** 2)
+
+
+def kl_loss(logprobs_N: Tensor, reference_N: Tensor) -> Tensor:
+    """The k3 estimate: never negative, with a gradient that can stand in a loss."""
+    log_ratio_N = reference_N - logprobs_N
+    return log_ratio_N.exp() - log_ratio_N - 1
+
+
+def adapted_kl_coef(kl_coef: float, kl: float, target: float, trajectories: int, horizon: int) -> float:
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return kl_coef * (1 + error * trajectories / horizon)

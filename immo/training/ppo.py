@@ -1,0 +1,230 @@
+"""Stage 2: the members take turns, epoch by epoch. One learns while the others are its environment."""
+
+import itertools
+import math
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+
+from immo import processes
+from immo.agents.local import LocalAgent
+from immo.errors import UserError
+from immo.evaluation import evaluate
+from immo.runs.files import Record
+from immo.seeding import derive_seed
+from immo.tasks import Example, Task, judge, load_for_training
+from immo.tasks.splits import sample
+from immo.terminal import progress, say
+from immo.training.checkpoints import Checkpoints, Tensors, publish
+from immo.training.learner import Learner, trainable_members
+from immo.training.metrics import MetricsLog
+from immo.training.objective import adapted_kl_coef
+from immo.training.rewards import Reward, find_reward
+from immo.training.rollouts import Group, Trajectory, rehearse, roll_out, trajectories_of
+from immo.training.stage import Stage
+from immo.training.update import update
+
+_BEST = "best:"
+
+
+@dataclass
+class _Position:
+    """All that a checkpoint holds beside tensors. The active member follows from `epoch`."""
+
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+    epoch_seconds: float = 0.0
+    generated_tokens: int = 0
+    logged: int = 0
+    kl_coef: dict[str, float] = field(default_factory=dict)
+    best_epoch: int | None = None
+    best_accuracy: float | None = None
+
+
+def reinforce(stage: Stage) -> Record:
+    config, settings, ensemble = stage.config, stage.config.ppo, stage.ensemble
+    reward = find_reward(ensemble.vouch_for(settings.reward))
+    task, validation = load_for_training(settings.task, config.data)
+    examples = sample(task.examples, settings.limit, config.seed)
+    validation = replace(
+        validation, examples=sample(validation.examples, settings.validation_size, config.seed)
+    )
+
+    calls = rehearse(
+        ensemble, ensemble.society(), next((e for e in examples if e.problem.image), examples[0])
+    )
+    names = trainable_members(ensemble, settings.members, [call.member for call in calls])
+    if settings.epochs < len(names):
+        raise UserError(
+            f"ppo.epochs is {settings.epochs}, too few for {names} in turn. Raise it, or set ppo.members."
+        )
+    stage.begin(task)
+    stage.announce(names)
+
+    trainer = _Trainer(stage, names, reward)
+    with closing(trainer.log):
+        while trainer.at.epoch < settings.epochs:
+            member = names[trainer.at.epoch % len(names)]
+            sees = any(call.image for call in calls if call.member == member)
+            trainer.train_epoch(member, _epoch_of(examples, sees, stage, trainer.at.epoch))
+            trainer.end_epoch(member, validation)
+    trainer.publish_best()
+    summary = {
+        key: getattr(trainer.at, key) for key in ("step", "best_epoch", "best_accuracy", "generated_tokens")
+    }
+    stage.finish(summary)
+    return summary
+
+
+def _epoch_of(examples: Sequence[Example], images_only: bool, stage: Stage, epoch: int) -> list[Example]:
+    order = random.Random(derive_seed(stage.config.seed, "ppo", epoch)).sample(
+        range(len(examples)), len(examples)
+    )
+    drawn = (examples[index] for index in order)
+    usable = (example for example in drawn if example.problem.image or not images_only)
+    return list(itertools.islice(usable, stage.config.ppo.epoch_size))
+
+
+class _Trainer:
+    def __init__(self, stage: Stage, names: Sequence[str], reward: Reward) -> None:
+        self._stage, self._settings, self._reward = stage, stage.config.ppo, reward
+        with_critic = self._settings.advantage == "gae"
+        self._learners = {name: Learner(stage.ensemble, name, self._settings, with_critic) for name in names}
+        # The member once more, as PPO found it. With LoRA that is a second adapter on the same base.
+        self._references = {name: LocalAgent(name, *stage.ensemble.resolve(name)) for name in names}
+        self._checkpoints = Checkpoints(stage)
+        state, tensors = self._checkpoints.latest() or ({}, {})
+        for learner in self._learners.values() if state else ():
+            learner.restore(tensors)
+        self._best: Tensors = {
+            k.removeprefix(_BEST): t.clone() for k, t in tensors.items() if k.startswith(_BEST)
+        }
+        self.at = (
+            _Position(**state) if state else _Position(kl_coef=dict.fromkeys(names, self._settings.kl_coef))
+        )
+        self.log = MetricsLog(stage, self.at.logged)
+
+    def train_epoch(self, member: str, examples: Sequence[Example]) -> None:
+        at, settings = self.at, self._settings
+        batches = math.ceil(len(examples) / settings.batch_size)
+        allowance = 60 * settings.max_minutes / settings.epochs if settings.max_minutes else math.inf
+        with progress(
+            f"ppo, epoch {at.epoch + 1} of {settings.epochs}, {member}", batches, at.batch
+        ) as advance:
+            while at.batch < batches and at.epoch_seconds < allowance:
+                started = time.monotonic()
+                done = (at.epoch + at.batch / batches) / settings.epochs
+                batch = examples[at.batch * settings.batch_size :][: settings.batch_size]
+                self._step(member, batch, rate_scale=1 - done if settings.anneal else 1.0)
+                at.batch += 1
+                at.epoch_seconds += processes.gather(time.monotonic() - started)[0]
+                advance(1)
+                if self._checkpoints.is_due(at.step):
+                    self._save()
+                    self._stage.leave_if_interrupted()
+
+    def end_epoch(self, member: str, validation: Task) -> None:
+        at, accuracy = self.at, None
+        if validation.examples:
+            self._stage.forget_prefixes()
+            accuracy = evaluate(self._stage.ensemble, validation)["accuracy"]
+            self.log.log(
+                member,
+                epoch=at.epoch,
+                step=at.step,
+                val_accuracy=accuracy,
+                generated_tokens=at.generated_tokens,
+            )
+            say(
+                f"ppo, epoch {at.epoch + 1}, {member}: {accuracy:.1%} on {len(validation.examples)} validation problems"
+            )
+        all_have_trained = at.epoch + 1 >= len(self._learners)
+        if all_have_trained and (accuracy or 0.0) >= (at.best_accuracy or 0.0):
+            at.best_epoch, at.best_accuracy = at.epoch, accuracy
+            self._best = {
+                key: weight.detach().to("cpu", copy=True)
+                for learner in self._learners.values()
+                for key, weight in learner.weights().items()
+            }
+            self.publish_best()
+        at.epoch, at.batch, at.epoch_seconds = at.epoch + 1, 0, 0.0
+        self._save()
+
+    def publish_best(self) -> None:
+        for learner in self._learners.values():
+            learner.restore(self._best)
+        publish(self._stage, {name: learner.agent for name, learner in self._learners.items()})
+
+    def _step(self, member: str, examples: Sequence[Example], rate_scale: float) -> None:
+        at, settings = self.at, self._settings
+        seed = derive_seed(self._stage.config.seed, "ppo step", at.step)
+        self._stage.forget_prefixes()
+        groups = roll_out(
+            self._stage.ensemble, processes.my_share(list(enumerate(examples))), member, settings, seed
+        )
+        trajectories = trajectories_of(groups, member, self._reward, settings.question_cost)
+        observed = _observe(groups, trajectories, member)
+        self._stage.forget_prefixes()
+        kl_coef = at.kl_coef[member]
+        learnt = update(
+            self._learners[member],
+            self._references[member],
+            trajectories,
+            settings,
+            kl_coef=kl_coef,
+            seed=seed,
+            rate_scale=rate_scale,
+        )
+        if settings.kl_target and (kl := learnt.get("kl")) is not None:
+            count = int(learnt["trajectories"] or 0)
+            at.kl_coef[member] = adapted_kl_coef(kl_coef, kl, settings.kl_target, count, settings.kl_horizon)
+        at.step += 1
+        at.generated_tokens += int(observed.pop("generated") or 0)
+        self.log.log(
+            member,
+            epoch=at.epoch,
+            step=at.step,
+            kl_coef=kl_coef,
+            generated_tokens=at.generated_tokens,
+            **observed,
+            **learnt,
+        )
+
+    def _save(self) -> None:
+        self.at.logged = self.log.logged
+        tensors = {key: t for learner in self._learners.values() for key, t in learner.state().items()}
+        self._checkpoints.save(
+            self.at.step, asdict(self.at), tensors | {_BEST + k: t for k, t in self._best.items()}
+        )
+
+
+def _observe(
+    groups: Sequence[Group], trajectories: Sequence[Trajectory], member: str
+) -> dict[str, float | None]:
+    """Means over all ranks of what the rollouts show, and the count of tokens generated."""
+    played = [(group.example, episode) for group in groups for episode in group.episodes]
+    sampled = [turn for _, episode in played for turn in episode.turns if not turn.replayed]
+    mine: dict[str, Sequence[float]] = {
+        "reward": [trajectory.reward for trajectory in trajectories],
+        "reply_length": [turn.reply.reply_tokens for turn in sampled if turn.member == member],
+        "unparsed_rate": [not judge(example, episode.answer).parsed for example, episode in played],
+        "failed_rate": [episode.error is not None for _, episode in played],
+        "trimmed_rate": [turn.reply.prompt_trimmed for turn in sampled],
+        "questions": [episode.questions_asked for _, episode in played],
+        "generated": [turn.reply.reply_tokens for turn in sampled],
+    }
+    shares = processes.gather((mine, [episode.error for _, episode in played]))
+    errors = [error for _, share in shares for error in share]
+    if len(errors) > 1 and all(errors):
+        raise UserError(f"All {len(errors)} episodes of a step failed. The first: {errors[0]}")
+    values: dict[str, list[float]] = defaultdict(list)
+    for share, _ in shares:
+        for name, column in share.items():
+            values[name] += column
+    means = {name: statistics.fmean(column) if column else None for name, column in values.items()}
+    return means | {"generated": sum(values["generated"])}

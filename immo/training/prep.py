@@ -1,0 +1,242 @@
+"""Stage 0: examples become dialogues.
+
+First the teacher writes a lesson for each rationale. Then, with the teacher unloaded, each lesson is acted
+out through the society. An example without a rationale is sampled, and kept if it ends right.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from immo import processes
+from immo.ensemble import Ensemble
+from immo.episode import Episode
+from immo.errors import UserError
+from immo.runs.files import Record, append_lines, read_lines
+from immo.runtime import Job, Society
+from immo.seeding import derive_seed
+from immo.tasks import Example, judge, load_for_training
+from immo.tasks.splits import sample
+from immo.terminal import progress, say
+from immo.training.dialogues import VERSION, Dialogue, Line, scripted
+from immo.training.lessons import Lesson, LessonScript, lesson_by_rules
+from immo.training.stage import Stage
+from immo.training.teacher import Rejected, briefing, read_exchanges, write_dialogue
+
+RULES = "rules"
+_DIRECT = "/direct"
+
+
+def prepare(stage: Stage) -> Record:
+    config, run = stage.config, stage.run
+    task, _ = load_for_training(config.prep.task, config.data)
+    examples = sample(task.examples, config.prep.limit, config.seed)
+    stage.begin(task)
+    preparation = _Preparation(stage)
+    taught = [] if config.prep.teacher == RULES else [e for e in examples if e.rationales and e.problem.image]
+    if taught and config.prep.turns:
+        stage.announce([config.prep.teacher])
+        preparation.teach(taught)
+        stage.ensemble.unload(config.prep.teacher)
+    preparation.act_out(examples)
+
+    written = {record["id"] for record in read_lines(run.dialogues, VERSION)}
+    rejected = Counter(preparation.rejections().values())
+    if not written:
+        raise UserError(f"No dialogue was accepted: {_listed(rejected)}. {preparation.cure}")
+    summary = {"dialogues": len(written), "rejected": dict(rejected.most_common())}
+    say(f"prep: {len(written)} dialogues in {run.dialogues}; rejected: {_listed(rejected) or 'none'}")
+    stage.finish(summary)
+    return summary
+
+
+class _Preparation:
+    cure = "Read lessons.jsonl in the run; use a stronger teacher, more prep.attempts, or --from another run."
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._ensemble, self._settings = stage, stage.ensemble, stage.config.prep
+        self._lessons_file, self._seed = stage.run.path / "lessons.jsonl", stage.config.seed
+
+    def rejections(self) -> dict[str, str]:
+        return {r["id"]: r["rejected"] for r in read_lines(self._lessons_file, VERSION) if r["rejected"]}
+
+    def teach(self, examples: Sequence[Example]) -> None:
+        done = {record["id"] for record in read_lines(self._lessons_file, VERSION)}
+        rejected = Counter(self.rejections().values())
+        for chunk in self._chunks("teacher", examples, done):
+            self._stop_if_hopeless(len(done), rejected)
+            records = self._write(self._lessons_file, chunk, self._lessons)
+            done |= {record["id"] for record in records}
+            rejected.update(record["rejected"] for record in records if record["rejected"])
+
+    def act_out(self, examples: Sequence[Example]) -> None:
+        lessons = {record["id"]: record for record in read_lines(self._lessons_file, VERSION)}
+        # An example's own dialogue is written after its direct one, so it marks both as done.
+        done = {record["id"] for record in read_lines(self._stage.run.dialogues, VERSION)}
+        done |= self.rejections().keys()
+        tried, rejected = 0, Counter[str]()
+        for chunk in self._chunks("dialogues", examples, done):
+            self._stop_if_hopeless(tried, rejected)
+            records = self._gathered(list(self._dialogues(processes.my_share(chunk), lessons)), chunk)
+            refusals = [record for record in records if "rejected" in record]
+            if processes.is_main_process():
+                append_lines(self._lessons_file, refusals)
+                append_lines(
+                    self._stage.run.dialogues, [r for r in records if "turns" in r and r["id"] not in done]
+                )
+            tried += len(chunk)
+            rejected.update(record["rejected"] for record in refusals)
+        processes.gather(None)
+
+    def _chunks(self, label: str, examples: Sequence[Example], done: set[str]) -> Iterator[list[Example]]:
+        """Fixed chunks, each from empty caches, so that a resumed run makes the batches of an unbroken one."""
+        width = self._settings.width
+        chunks = [examples[at : at + width] for at in range(0, len(examples), width)]
+        left = [
+            todo for chunk in chunks if (todo := [example for example in chunk if example.id not in done])
+        ]
+        with progress(f"prep, {label}", len(examples), len(examples) - sum(map(len, left))) as advance:
+            for chunk in left:
+                self._stage.leave_if_interrupted()
+                self._stage.forget_prefixes()
+                yield chunk
+                advance(len(chunk))
+
+    def _write(
+        self, path: Path, chunk: list[Example], make: Callable[[Sequence[Example]], Iterator[Record]]
+    ) -> list[Record]:
+        records: list[Record] = []
+        try:
+            records.extend(make(processes.my_share(chunk)))
+            records = self._gathered(records, chunk)
+        finally:  # What a teacher has been paid for is kept, even when its budget ends the run.
+            if processes.is_main_process():
+                append_lines(path, records)
+        return records
+
+    @staticmethod
+    def _gathered(records: list[Record], chunk: list[Example]) -> list[Record]:
+        order = {example.id: index for index, example in enumerate(chunk)}
+        everyones = [record for share in processes.gather(records) for record in share]
+        return sorted(
+            everyones,
+            key=lambda r: (order.get(r["id"], order.get(r["id"].removesuffix(_DIRECT))), r["id"] in order),
+        )
+
+    def _lessons(self, examples: Sequence[Example]) -> Iterator[Record]:
+        settings = self._settings
+        society = Society(write_dialogue, {"turns": settings.turns}, {"teacher": settings.teacher})
+        pending = {example.id: example for example in examples}
+        for attempt in range(settings.attempts):
+            heat = settings.temperature if attempt else 0.0
+            jobs = [Job(society, briefing(e), e.id, attempt, self._seed, heat) for e in pending.values()]
+            for episode in self._ensemble.play(jobs):
+                record = {
+                    "version": VERSION,
+                    "id": episode.id,
+                    "attempts": attempt + 1,
+                    "text": episode.answer,
+                }
+                try:
+                    if episode.answer is None:
+                        raise Rejected(f"the teacher failed ({episode.error})")
+                    exchanges = read_exchanges(episode.answer, pending[episode.id], settings.turns)
+                except Rejected as reason:
+                    if attempt + 1 == settings.attempts:
+                        yield record | {"exchanges": None, "rejected": str(reason)}
+                else:
+                    del pending[episode.id]
+                    yield record | {"exchanges": exchanges, "rejected": None}
+
+    def _dialogues(self, examples: Sequence[Example], lessons: dict[str, Record]) -> Iterator[Record]:
+        taught: dict[str, tuple[Example, Lesson, str]] = {}
+        untaught = []
+        for example in examples:
+            if self._settings.teacher == RULES:
+                lesson, teacher = lesson_by_rules(example), RULES
+            elif example.id in lessons:
+                lesson = Lesson(tuple(map(tuple, lessons[example.id]["exchanges"])))
+                teacher = self._stage.config.members[self._settings.teacher].label
+            elif example.problem.image and self._settings.turns:
+                untaught.append(example)
+                continue
+            else:
+                lesson, teacher = Lesson(), "the gold answer"
+            taught[example.id] = example, lesson, teacher
+            if lesson.exchanges and self._gets_direct_answer(example):
+                hint = " ".join([example.problem.hint, *(f"{q} {a}" for q, a in lesson.exchanges)]).strip()
+                direct = replace(example, problem=replace(example.problem, hint=hint, image=None))
+                taught[example.id + _DIRECT] = direct, Lesson(), teacher
+        yield from self._scripted(taught)
+        yield from self._sampled(untaught)
+
+    def _gets_direct_answer(self, example: Example) -> bool:
+        return (
+            random.Random(derive_seed(self._seed, "direct", example.id)).random()
+            < self._settings.direct_share
+        )
+
+    def _scripted(self, taught: dict[str, tuple[Example, Lesson, str]]) -> Iterator[Record]:
+        society = self._ensemble.society()
+        may_stop = bool(society.settings.get("early_answer"))
+        jobs = [
+            Job(society, e.problem, id, script=scripted(self._ensemble, LessonScript(lesson, e, may_stop)))
+            for id, (e, lesson, _) in taught.items()
+        ]
+        for episode in self._ensemble.play(jobs):
+            if episode.error is None:
+                yield self._dialogue(episode, taught[episode.id][2], sampled=False)
+            elif not episode.id.endswith(_DIRECT):  # Not every society can do without an image.
+                yield _refusal(episode.id, f"the society failed ({episode.error})")
+
+    def _sampled(self, examples: Sequence[Example]) -> Iterator[Record]:
+        society, pending = self._ensemble.society(), {example.id: example for example in examples}
+        reasons = {}
+        for attempt in range(self._settings.attempts):
+            heat = self._settings.temperature if attempt else 0.0
+            jobs = [Job(society, e.problem, e.id, attempt, self._seed, heat) for e in pending.values()]
+            for episode in self._ensemble.play(jobs):
+                reasons[episode.id] = (
+                    f"the society failed ({episode.error})" if episode.error else "ended wrong"
+                )
+                if judge(pending[episode.id], episode.answer).correct:
+                    del pending[episode.id]
+                    yield self._dialogue(episode, _speakers(self._ensemble, episode), sampled=True)
+        yield from (_refusal(id, reasons[id]) for id in pending)
+
+    def _dialogue(self, episode: Episode, teacher: str, sampled: bool) -> Record:
+        lines = tuple(
+            Line(
+                role=t.call.role,
+                kind=t.call.kind,
+                text=t.text,
+                learn=t.call.kind != "caption" if sampled else t.replayed,
+            )
+            for t in episode.turns
+            if not self._stage.config.members[t.member].society
+        )
+        dialogue = Dialogue(episode.id, episode.problem, lines, teacher, self._stage.config.society)
+        return dialogue.to_json(self._stage.run.path)
+
+    def _stop_if_hopeless(self, tried: int, rejected: Counter[str]) -> None:
+        accepted = tried - rejected.total()
+        if tried >= self._settings.patience and accepted < self._settings.min_accepted * tried:
+            raise UserError(
+                f"Only {accepted} of {tried} dialogues were accepted: {_listed(rejected)}. {self.cure} "
+                "To go on regardless, --set prep.min_accepted=0."
+            )
+
+
+def _speakers(ensemble: Ensemble, episode: Episode) -> str:
+    labels = dict.fromkeys(ensemble.config.members[turn.member].label for turn in episode.turns)
+    return f"sampled from {' and '.join(labels)}"
+
+
+def _refusal(id: str, reason: str) -> Record:
+    return {"version": VERSION, "id": id, "exchanges": None, "rejected": reason}
+
+
+def _listed(reasons: Counter[str]) -> str:
+    return ", ".join(f"{count} x {reason}" for reason, count in reasons.most_common(6))

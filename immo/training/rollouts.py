@@ -1,0 +1,117 @@
+"""From problems to episodes, and from episodes to the active member's trajectories."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from immo.ensemble import Ensemble
+from immo.episode import Call, Episode, Reply, Turn
+from immo.runtime import Job, Script, Society
+from immo.seeding import derive_seed
+from immo.tasks import Example
+from immo.training.dialogues import scripted
+from immo.training.rewards import Reward, reward_for
+from immo.training.settings import PpoSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one problem. `slot` is its place in the whole batch, whichever rank plays it."""
+
+    slot: int
+    example: Example
+    episodes: list[Episode]
+    branch_key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """One role's sampled turns in one episode."""
+
+    slot: int
+    role: str
+    turns: list[Turn]
+    reward: float
+
+
+def rehearse(ensemble: Ensemble, society: Society, example: Example) -> list[Call]:
+    """The calls that the society makes, found with made-up replies. Loads no model."""
+
+    def make_up(call: Call) -> Reply:
+        return Reply(call.choices[0] if call.choices else "What is there?")
+
+    [episode] = ensemble.play([Job(society, example.problem, script=scripted(ensemble, make_up))])
+    return [turn.call for turn in episode.turns]
+
+
+def roll_out(
+    ensemble: Ensemble, batch: Sequence[tuple[int, Example]], member: str, settings: PpoSettings, seed: int
+) -> list[Group]:
+    society = ensemble.society()
+    groups = {example.id: Group(slot, example, []) for slot, example in batch}
+
+    def temperature(name: str) -> float:
+        return settings.temperature if name == member else settings.frozen_temperature
+
+    def play(rollouts: range, script_for: Callable[[Group], Script | None], chosen: Sequence[Group]) -> None:
+        jobs = [
+            Job(society, g.example.problem, g.example.id, rollout, seed, temperature, script=script_for(g))
+            for g in chosen
+            for rollout in rollouts
+        ]
+        for episode in sorted(ensemble.play(jobs), key=lambda episode: episode.rollout):
+            groups[episode.id].episodes.append(episode)
+
+    play(
+        range(settings.group_size if settings.advantage == "group" else 1),
+        lambda _: None,
+        list(groups.values()),
+    )
+    if settings.advantage == "branch":
+        for id, group in groups.items():
+            if keys := [turn.call.key for turn in group.episodes[0].turns if turn.member == member]:
+                groups[id] = replace(
+                    group, branch_key=random.Random(derive_seed(seed, id, "branch")).choice(keys)
+                )
+        forked = [group for group in groups.values() if group.branch_key]
+        play(range(1, settings.group_size), lambda group: scripted(ensemble, _trunk_of(group)), forked)
+    return list(groups.values())
+
+
+def _trunk_of(group: Group) -> Script:
+    turns = group.episodes[0].turns
+    fork = [turn.call.key for turn in turns].index(group.branch_key or "")
+    earlier = {turn.call.key: turn.reply for turn in turns[:fork]}
+    return lambda call: earlier.get(call.key)
+
+
+def trajectories_of(
+    groups: Sequence[Group], member: str, reward: Reward, question_cost: float
+) -> list[Trajectory]:
+    """A failed episode teaches nothing. A branch is credited for the turn at which it forks, and no other."""
+    trajectories = []
+    for group in groups:
+        for episode in (episode for episode in group.episodes if episode.error is None):
+            by_role = defaultdict(list)
+            for turn in episode.turns:
+                if turn.member == member and not turn.replayed and group.branch_key in (None, turn.call.key):
+                    by_role[turn.call.role].append(_without_forced_tail(turn))
+            outcome, cost = reward(group.example, episode), question_cost * episode.questions_asked
+            trajectories += [
+                Trajectory(group.slot, role, turns, reward_for(role, outcome) - cost)
+                for role, turns in by_role.items()
+            ]
+    return trajectories
+
+
+def _without_forced_tail(turn: Turn) -> Turn:
+    """Once only one choice is left, its remaining tokens were not sampled, and get no loss."""
+    tokens = turn.reply.tokens
+    if not tokens or not tokens.allowed:
+        return turn
+    end = 1 + max((step for step, options in enumerate(tokens.allowed) if len(options) > 1), default=0)
+    cut = replace(
+        tokens, reply_ids=tokens.reply_ids[:end], logprobs=tokens.logprobs[:end], allowed=tokens.allowed[:end]
+    )
+    return replace(turn, reply=replace(turn.reply, tokens=cut))

@@ -1,0 +1,159 @@
+"""Stage 1: each member is fine-tuned on its own replies in the dialogues."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from immo import processes
+from immo.episode import Turn
+from immo.errors import UserError
+from immo.runs.files import Record
+from immo.seeding import derive_seed
+from immo.tasks.splits import hold_out, sample
+from immo.terminal import progress, say
+from immo.training.checkpoints import Checkpoints, publish
+from immo.training.dialogues import Dialogue, read_dialogues, replay
+from immo.training.learner import Learner, trainable_members
+from immo.training.metrics import MetricsLog
+from immo.training.settings import for_member
+from immo.training.stage import Stage
+
+Replayed = tuple[Dialogue, list[Turn]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """One member's turns in one dialogue, role after role."""
+
+    turns: list[Turn]
+
+
+def fine_tune(stage: Stage) -> Record:
+    config, settings = stage.config, stage.config.sft
+    path = Path(settings.dialogues or stage.run.dialogues)
+    if not path.is_file():
+        raise UserError(f"There is no dialogues file {path}. Check sft.dialogues.")
+    replayed = list(replay(stage.ensemble, sample(read_dialogues(path), settings.limit, config.seed)))
+    held, train = [], replayed
+    if settings.held_out:
+        held, train = hold_out(replayed, [settings.held_out], config.seed, _source_of)
+    speakers = [turn.member for _, turns in train for turn in turns]
+    names = trainable_members(stage.ensemble, settings.members, speakers)
+    stage.begin(inputs=[path])
+    stage.announce(names)
+
+    trainer = _Trainer(stage, names)
+    with closing(trainer.log):
+        for name in names:
+            trainer.train(name, train, held)
+    trainer.save()
+    publish(stage, {name: learner.agent for name, learner in trainer.learners.items()})
+    summary = {"dialogues": len(train), "held_out": len(held), "held_out_loss": trainer.held_out_loss}
+    stage.finish(summary)
+    return summary
+
+
+def _source_of(replayed: Replayed) -> str:
+    dialogue = replayed[0]
+    return dialogue.problem.image.source if dialogue.problem.image else dialogue.id
+
+
+class _Trainer:
+    def __init__(self, stage: Stage, names: Sequence[str]) -> None:
+        self._stage, self._settings = stage, stage.config.sft
+        self._checkpoints = Checkpoints(stage)
+        self.learners = {name: Learner(stage.ensemble, name, self._settings) for name in names}
+        state, tensors = self._checkpoints.latest() or ({}, {})
+        for learner in self.learners.values() if state else ():
+            learner.restore(tensors)
+        self._steps: dict[str, int] = state.get("steps", dict.fromkeys(names, 0))
+        self.held_out_loss: dict[str, float] = state.get("held_out_loss", {})
+        self.log = MetricsLog(stage, state.get("logged", 0))
+
+    def train(self, name: str, train: Sequence[Replayed], held: Sequence[Replayed]) -> None:
+        learner, size = self.learners[name], self._settings.batch_size
+        rows, held_rows = _rows(learner, train), _rows(learner, held)
+        per_epoch = math.ceil(len(rows) / size)
+        total = math.ceil(for_member(self._settings.epochs, name) * per_epoch)
+        if self._steps[name] == 0:
+            self._validate(name, held_rows)
+        orders: dict[int, list[_Row]] = {}
+        with progress(f"sft, {name}", total, self._steps[name]) as advance:
+            for step in range(self._steps[name], total):
+                epoch, at = divmod(step, per_epoch)
+                if epoch not in orders:
+                    shuffler = random.Random(derive_seed(self._stage.config.seed, "sft", name, epoch))
+                    orders = {epoch: shuffler.sample(rows, len(rows))}
+                rate = min((step + 1) / (self._settings.warmup_steps + 1), 1.0) * (1 - step / total)
+                loss, tokens = _summed_loss(learner, orders[epoch][at * size : (at + 1) * size])
+                norm = learner.step(tokens, rate)
+                self._steps[name] = step + 1
+                self.log.log(
+                    name,
+                    step=step + 1,
+                    loss=loss / tokens,
+                    learning_rate=rate * learner.learning_rate,
+                    grad_norm=norm,
+                )
+                if at + 1 == per_epoch or step + 1 == total:
+                    self._validate(name, held_rows)
+                advance(1)
+                if self._checkpoints.is_due(sum(self._steps.values())):
+                    self.save()
+                    self._stage.leave_if_interrupted()
+        if name in self.held_out_loss:
+            say(f"sft, {name}: {self._steps[name]} steps, held-out loss {self.held_out_loss[name]:.3f}")
+
+    def save(self) -> None:
+        state = {"steps": self._steps, "held_out_loss": self.held_out_loss, "logged": self.log.logged}
+        tensors = {key: t for learner in self.learners.values() for key, t in learner.state().items()}
+        self._checkpoints.save(sum(self._steps.values()), state, tensors)
+
+    def _validate(self, name: str, rows: Sequence[_Row]) -> None:
+        if rows:
+            with torch.no_grad():
+                loss, tokens = _summed_loss(self.learners[name], rows)
+            self.held_out_loss[name] = loss / tokens
+            self.log.log(name, step=self._steps[name], held_out_loss=loss / tokens)
+
+
+def _rows(learner: Learner, replayed: Sequence[Replayed]) -> list[_Row]:
+    rows, too_long, trimmed = [], 0, 0
+    for _, turns in replayed:
+        by_role: dict[str, list[Turn]] = defaultdict(list)
+        try:
+            for turn in turns:
+                if turn.member == learner.agent.name:
+                    by_role[turn.call.role].append(learner.agent.as_if_said(turn))
+        except ValueError:
+            too_long += 1
+            continue
+        if own := [turn for role in by_role.values() for turn in role]:
+            rows.append(_Row(own))
+            trimmed += any(turn.reply.prompt_trimmed for turn in own)
+    if too_long or trimmed:
+        say(
+            f"sft, {learner.agent.name}: {trimmed} dialogues lost old context, and {too_long} cannot fit at all."
+        )
+    return rows
+
+
+def _summed_loss(learner: Learner, rows: Sequence[_Row]) -> tuple[float, int]:
+    """Over all ranks. Each rank backpropagates its own share, if gradients are on."""
+
+    def work(batch: list[_Row]) -> tuple[float, int]:
+        logprobs_N = learner.agent.score([turn for row in batch for turn in row.turns]).logprobs_N
+        loss = -logprobs_N.sum()
+        if loss.requires_grad:
+            loss.backward()
+        return loss.item(), len(logprobs_N)
+
+    mine = learner.over_micro_batches(processes.my_share(rows), work)
+    results = [result for share in processes.gather(mine) for result in share]
+    return sum(loss for loss, _ in results), sum(tokens for _, tokens in results)

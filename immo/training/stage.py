@@ -1,0 +1,217 @@
+"""One stage's hold on a run folder: its lock, its settings, and the rule for resuming."""
+
+import json
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from immo import processes
+from immo.config import Config, Values, flatten
+from immo.ensemble import Ensemble, open_ensemble, same_base
+from immo.errors import UserError
+from immo.runs.files import Record, files_digest, write_atomically
+from immo.runs.folder import Run, exclusive
+from immo.tasks import Task
+from immo.terminal import say
+
+Name = Literal["prep", "sft", "ppo"]
+
+# These may differ when a stage resumes: they lengthen it, or change only its speed and memory.
+_MAY_CHANGE = {
+    "prep": {"limit", "width", "min_accepted", "patience"},
+    "sft": {"epochs", "micro_batch_tokens"},
+    "ppo": {"epochs", "max_minutes", "micro_batch_tokens", "max_kl"},
+}
+_ONLY_FOR_TRAINING = {"lora", "train_vision"}
+
+
+@dataclass
+class Stage:
+    name: Name
+    run: Run
+    ensemble: Ensemble
+    interrupted: int = 0
+
+    @property
+    def config(self) -> Config:
+        return self.ensemble.config
+
+    def begin(self, task: Task | None = None, inputs: Iterable[Path] = ()) -> None:
+        """Record the settings, or refuse those that differ from the ones this stage began with."""
+        settings = self._settings() | {"the files it reads": files_digest(inputs)}
+        before = self.run.stage(self.name).get("settings", settings)
+        changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
+        if changed and self._has_progress():
+            lines = [f"{key}: was {before.get(key)!r}, is {settings.get(key)!r}" for key in changed]
+            raise UserError(
+                "\n  ".join([f"{self.name} in {self.run.path} began with other settings:", *lines])
+                + f"\nRestore them to resume, or start anew with --out NEW --from {self.run.path}."
+            )
+        processes.gather(None)
+        if processes.is_main_process():
+            self.run.save_config(self._config_to_store(task))
+            self.run.update_stage(
+                self.name, settings=settings, finished=False, task=task and _located(task.name)
+            )
+
+    def finish(self, summary: Record) -> None:
+        if processes.is_main_process():
+            self.run.update_stage(self.name, finished=True, summary=summary)
+        processes.gather(None)
+
+    def announce(self, members: Sequence[str]) -> None:
+        models = ", ".join(f"{name} is {self.ensemble.resolve(name)[0].label}" for name in members)
+        say(f"{self.name}: {models}")
+
+    def forget_prefixes(self) -> None:
+        for agent in self.ensemble.agents.values():
+            if hasattr(agent, "forget_prefixes"):
+                agent.forget_prefixes()
+
+    def is_interrupted(self) -> bool:
+        """Whether any rank was signalled. All ranks must ask together."""
+        self.interrupted = max(self.interrupted, *processes.gather(self.interrupted))
+        return bool(self.interrupted)
+
+    def leave_if_interrupted(self) -> None:
+        if self.is_interrupted():
+            say(f"{self.name} is saved. The same command resumes it.")
+            sys.exit(128 + self.interrupted)
+
+    def _has_progress(self) -> bool:
+        kept = [self.run.path / "lessons.jsonl", self.run.dialogues] if self.name == "prep" else []
+        return (
+            any(file.exists() and file.stat().st_size for file in kept)
+            or any(self.run.path.glob(f"checkpoints/{self.name}/step-*"))
+            or bool(self.run.stage(self.name).get("members"))
+        )
+
+    def _settings(self) -> Values:
+        config, society = self.config, self.ensemble.society()
+        members = {name: self.ensemble.identity(name) for name in config.members}
+        if self.name == "prep":
+            members = {
+                n: {k: v for k, v in m.items() if k not in _ONLY_FOR_TRAINING} for n, m in members.items()
+            }
+        else:
+            members.pop(config.prep.teacher, None)
+        values = {
+            self.name: getattr(config, self.name).model_dump(
+                exclude=_MAY_CHANGE[self.name], exclude_defaults=True
+            ),
+            "seed": config.seed,
+            "society": config.society,
+            "societies": {society.name: config.societies.get(society.name, {})},
+            "cast": config.cast,
+            "members": members,
+            "data": {}
+            if self.name == "sft"
+            else config.data.model_dump(exclude={"path", "images"}, exclude_defaults=True),
+        }
+        return flatten(json.loads(json.dumps(values)))
+
+    def _config_to_store(self, task: Task | None) -> Config:
+        """Other stages keep the settings that they ran with."""
+        others = [name for name in _MAY_CHANGE if name != self.name and self.run.stage(name)]
+        kept: dict[str, Any] = {name: getattr(self.run.config, name) for name in others}
+        return self.config.model_copy(update=kept)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of a stage. Without `config`, the run's own is used, or else that of `source`."""
+
+    out: Path
+    config: str | Path | None = None
+    source: Path | None = None
+    cast: Path | None = None
+    changes: Values | None = None
+    overrides: Sequence[str] = ()
+    trust: bool = False
+
+    def ensemble(self) -> Ensemble:
+        stored = None if self.config else self.out if Run(self.out).exists else self.source
+        return open_ensemble(
+            self.config,
+            stored,
+            "base",
+            cast=self.cast,
+            overrides=self.overrides,
+            changes=self.changes,
+            trust=self.trust,
+        )
+
+
+@contextmanager
+def open_stage(name: Name, request: Request) -> Iterator[Stage]:
+    run, ensemble = Run(request.out), request.ensemble()
+    ensemble.society()
+    with exclusive(run.path):
+        if request.source and name != "prep":
+            _inherit(run, Run.open(request.source), name)
+        if name == "ppo" and ensemble.config.ppo.start == "sft":
+            ensemble.weights = _warmed_weights(run, ensemble.config)
+        stage = Stage(name, run, ensemble)
+        with _catching_signals(stage):
+            yield stage
+
+
+def _warmed_weights(run: Run, config: Config) -> dict[str, Path]:
+    if not run.stage("sft").get("finished"):
+        raise UserError(
+            f"{run.path} has no finished SFT to start from. Run `immo sft` (make sft) first, "
+            "name another run with --from, or --set ppo.start=base."
+        )
+    weights = {name: path for name, path in run.weights("sft").items() if name in config.members}
+    for name in weights:
+        warmed, wanted = run.config.members[name], config.members[name]
+        if not same_base(warmed, wanted) or warmed.lora != wanted.lora:
+            raise UserError(
+                f"members.{name} is not the model and adapter that SFT warmed. Use that run's config."
+            )
+    return weights
+
+
+def _inherit(run: Run, source: Run, name: Name) -> None:
+    """Copy the stage before this one, so that the new run stands alone."""
+    earlier = "prep" if name == "sft" else "sft"
+    if not source.stage(earlier).get("finished"):
+        raise UserError(f"--from {source.path} has no finished {earlier}. Finish it there first.")
+    if processes.is_main_process() and not run.stage(earlier):
+        for item in ("dialogues.jsonl", "lessons.jsonl", "images") if earlier == "prep" else ("sft",):
+            if (source.path / item).is_dir():
+                shutil.copytree(source.path / item, run.path / item, dirs_exist_ok=True)
+            elif (source.path / item).exists():
+                write_atomically(run.path / item, (source.path / item).read_bytes())
+        run.save_config(source.config)
+        run.update_stage(earlier, **source.stage(earlier), source=str(source.path.absolute()))
+    processes.gather(None)
+    if run.stage(earlier).get("source") != str(source.path.absolute()) and not run.path.samefile(source.path):
+        raise UserError(f"{run.path} already has another {earlier}. Drop --from, or choose a new --out.")
+
+
+def _located(task: str) -> str:
+    return str(Path(task).absolute()) if Path(task).exists() else task
+
+
+@contextmanager
+def _catching_signals(stage: Stage) -> Iterator[None]:
+    def catch(number: int, _: object) -> None:
+        if stage.interrupted and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stage.interrupted = number
+        say("Saving once this step ends. Another Ctrl-C leaves at once.")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, catch) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
