@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from pathlib import Path
 from typing import TextIO
 
@@ -18,6 +19,9 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15", b"\x89PNG", b"\xff\xd8\xff")
+BLANKS = " \t\r\n\0\x1a\u00a0\u200b\u3000\ufeff"
+CODE_FENCE = re.compile(r"```\w*")
 
 
 def open_text(path: Path, encoding: str | None = None, newline: str | None = None) -> TextIO:
@@ -30,18 +34,26 @@ def open_text(path: Path, encoding: str | None = None, newline: str | None = Non
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def as_typed(text: str) -> str:
+    """Without the differences that nobody sees: blanks at the ends, kinds of space, line end and accent."""
+    text = text.strip(BLANKS)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\u00a0", " "))
+
+
 def _detect(path: Path) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return _checked(path, encoding)
+    if start.startswith(_NOT_TEXT):
+        raise UserError(f"{path} is not a text file. Check that its name ends as its format requires.")
     if start[1::2].count(0) > len(start) / 4:
         return _checked(path, "utf-16-le")
     if start[::2].count(0) > len(start) / 4:
         return _checked(path, "utf-16-be")
-    if b"\0" in start:
-        raise UserError(f"{path} is not a text file. Check that its name ends as its format requires.")
     if _first_bad_line(path, "utf-8") is None:
         return "utf-8"
     if _is_mostly_utf8(path):

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import yaml
 
 from immo.errors import UserError
-from immo.text_files import open_text
+from immo.text_files import CODE_FENCE, open_text
 
 MAX_CHARACTERS = 1_000_000
 _MAX_VALUES = 200_000
-_INVISIBLE_INDENT = re.compile("^[ \u00a0]+", re.MULTILINE)
+_INDENT_AND_KEY = re.compile(r"^[ \u00a0-]*(?:[\w.-]+[ \u00a0]*:[ \u00a0]*)?", re.MULTILINE)
+_FENCED = re.compile(rf"\A\s*{CODE_FENCE.pattern}(\n.*\n){CODE_FENCE.pattern}\s*\Z", re.DOTALL)
 _CURLY_QUOTES = re.compile("[\u201c\u201e].*[\u201d\u201c]|\u2018.*\u2019", re.DOTALL)
 
 
@@ -45,6 +46,10 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that `_Loader` or another YAML reader would take for something else."""
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        would_be_mended = "\u00a0" in data or _CURLY_QUOTES.fullmatch(data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if would_be_mended else None)
+
 
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
@@ -55,12 +60,12 @@ for _tag, _pattern in {
 }.items():
     for _resolver in (_Loader, _Dumper):
         _resolver.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
-_Dumper.add_implicit_resolver("!curly", re.compile(rf"(?:{_CURLY_QUOTES.pattern})\Z", re.DOTALL), None)
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
     """Text that `parse_yaml` reads back as the same values."""
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=MAX_CHARACTERS)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -74,8 +79,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def parse_yaml(text: str, where: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"{where} is over the limit of {MAX_CHARACTERS:,} characters. Is it the right file?")
-    # Text copied from a web page is often indented with no-break spaces.
-    text = _INVISIBLE_INDENT.sub(lambda indent: " " * len(indent[0]), text.lstrip("\ufeff").rstrip("\x1a"))
+    # Text copied from a web page brings its code fence and its no-break spaces.
+    text = _FENCED.sub(r"\1", text.lstrip("\ufeff").rstrip("\x1a"))
+    text = _INDENT_AND_KEY.sub(lambda start: start[0].replace("\u00a0", " "), text)
     try:
         documents = [document for document in _documents(text) if document is not None]
     except yaml.MarkedYAMLError as error:

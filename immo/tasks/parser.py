@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 MAX_REPLY_CHARACTERS = 100_000
+_NEARBY = 200
 
 
 def _pattern(text: str) -> re.Pattern[str]:
@@ -88,7 +89,7 @@ class _Reader:
 
     def __init__(self, choices: tuple[str, ...]) -> None:
         self.count = len(choices)
-        self.texts = [_tidy(choice) for choice in choices]
+        self.texts = [_tidy(choice).replace("\n", " ") for choice in choices]
         self.spellings: dict[str, list[int]] = {}
         for index, text in enumerate(self.texts):
             for spelling in {_fold(text), _fold(text).rstrip(".,!?")} - {""}:
@@ -128,6 +129,8 @@ class _Reader:
                 at = sentence_end.start() if sentence_end else len(text)
             elif other := self._choice_at(text, at) or self._choice_at(text, _skip(_HEDGES, text, at)):
                 named, at = named | other.choices, other.end
+            elif clause[0].lower() == "or":
+                named |= self._mentions(_SENTENCE_END.split(text[at : at + _NEARBY], maxsplit=1)[0])
         return named
 
     def _choice_at(self, text: str, start: int) -> _Found | None:
@@ -153,7 +156,7 @@ class _Reader:
 
     def _closest(self, spelling: str, written: str) -> frozenset[int]:
         """Case and final punctuation count only where they alone tell choices apart."""
-        fitting = self.spellings[spelling]
+        fitting, written = self.spellings[spelling], written.replace("\n", " ")
         exact = [index for index in fitting if self.texts[index] == written]
         same_case = [index for index in fitting if self.texts[index].startswith(written)]
         return frozenset(exact or same_case or fitting)

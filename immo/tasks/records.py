@@ -3,18 +3,17 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from immo.errors import UserError
 from immo.tasks.faults import BadRow, Faults
-from immo.text_files import open_text
+from immo.text_files import BLANKS, CODE_FENCE, open_text
 
 Record = dict[str, Any]
 
-_BLANK = " \t\r\n\ufeff\x1a\u00a0"
-_BETWEEN_VALUES = re.compile(f"[{_BLANK},]*")
+_BETWEEN_VALUES = re.compile(f"(?:[{BLANKS},]|//.*|{CODE_FENCE.pattern})*+")
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "questions", "problems")
 
 
@@ -43,8 +42,9 @@ def scan_records(
         strict=False,
     )
     with open_text(path, encoding) as file:
-        lines = ((f"line {n}", text) for n, line in enumerate(file, 1) if (text := line.strip(_BLANK)))
-        first = [line for _, line in zip(range(2), lines, strict=False)]
+        stripped = ((f"line {number}", line.strip(BLANKS)) for number, line in enumerate(file, 1))
+        lines = ((where, text) for where, text in stripped if not _BETWEEN_VALUES.fullmatch(text))
+        first = list(islice(lines, 2))
         if len(first) == 2 and _are_json_lines(first[0][1], first[1][1]):
             for where, text in chain(first, lines):
                 yield where, _line(decoder, text)
@@ -66,7 +66,12 @@ def _line(decoder: json.JSONDecoder, text: str) -> Record | BadRow:
     try:
         return _as_record(decoder.decode(text.removesuffix(",")))
     except json.JSONDecodeError as error:
-        return BadRow(f"not valid JSON ({error.msg}: column {error.colno})")
+        cause = (
+            "a comma before the bracket"
+            if text[: error.pos + 1].replace(" ", "").endswith((",}", ",]"))
+            else error.msg
+        )
+        return BadRow(f"not valid JSON at column {error.colno} ({cause})")
     except (BadRow, ValueError, RecursionError) as error:
         return BadRow(str(error))
 

@@ -1,9 +1,11 @@
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from immo.settings import Settings
+from immo.text_files import as_typed
 
+Text = Annotated[str, AfterValidator(as_typed)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 AnswerFormat = Literal["text", "letter", "index0", "index1"]
 Column = Literal["id", "question", "image", "choices", "answer", "hint", "rationale", "split", "group"]
@@ -16,9 +18,9 @@ class DataSettings(Settings):
     """The folder of images, when they are not where the benchmark or your file leads one to expect."""
     direct_answer: bool = False
     """Ask A-OKVQA without its choices, and score it against the annotators' ten answers."""
-    question: str | None = None
+    question: Text | None = None
     """The question for plain labelled photos, and for rows that have none (--question)."""
-    choices: tuple[str, ...] = ()
+    choices: tuple[Text, ...] = ()
     """The choices for rows that have none. Default for labelled photos: their labels."""
     columns: dict[Column, str | tuple[str, ...]] = {}  # noqa: RUF012
     """Your file's name for a column that is not recognised. `choices` also takes a list of names."""
@@ -37,7 +39,7 @@ class DataSettings(Settings):
     test_share: Share = 0.1
     """The share of images held out for `immo eval`, where your file has no split column."""
     split_seed: int = 0
-    """Seeds those hold-outs. It is apart from `seed`, so that runs with other seeds share one test set."""
+    """Seeds those hold-outs and eval's --limit, so that runs with different `seed`s share one test set."""
 
     @field_validator("choices", mode="before")
     @classmethod

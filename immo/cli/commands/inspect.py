@@ -43,7 +43,7 @@ def inspect(
         merge(flags({"data.path": data, "data.question": question}), parse_overrides(overrides or ()))
     )
     split = split or (None if built_in_name(task) else ALL)
-    loaded = load_task(task, config.data, split, limit=limit, seed=config.seed, need_images=False)
+    loaded = load_task(task, config.data, split, limit=limit, seed=config.data.split_seed, need_images=False)
     if as_json:
         print_json([_document(example) for example in loaded.examples])
     else:

@@ -57,13 +57,18 @@ def _read(entry: Entry, form: AnswerFormat) -> str | None:
     if form == "text":
         if answer in choices:
             return answer
-        alike = {choice for choice in choices if choice.casefold().split() == answer.casefold().split()}
+        loose = _loosely(answer)
+        alike = {choice for choice in choices if _loosely(choice) == loose}
         return alike.pop() if len(alike) == 1 else None
     if form == "letter":
         place = ord(match[1].lower()) - ord("a") if (match := _LETTER.fullmatch(answer)) else -1
     else:
         place = int(match[1]) - (form == "index1") if (match := _INDEX.fullmatch(answer)) else -1
     return (choices[place] or None) if 0 <= place < len(choices) else None
+
+
+def _loosely(text: str) -> list[str]:
+    return text.casefold().replace("\u2019", "'").split()
 
 
 def _mixed(entries: Sequence[Entry], readings: dict[AnswerFormat, Answers], base: AnswerFormat) -> Answers:

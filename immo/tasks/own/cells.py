@@ -4,13 +4,12 @@ import ast
 import json
 import math
 import re
-import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from immo.tasks.faults import BadRow
-from immo.tasks.own.tables import BLANKS
+from immo.text_files import BLANKS, as_typed
 
 MAX_CHARACTERS = 100_000
 
@@ -26,14 +25,9 @@ def text_of(cell: Any, column: str) -> str:
     if isinstance(cell, str):
         if len(cell) > MAX_CHARACTERS:
             raise BadRow(f"the {column} is over the limit of {MAX_CHARACTERS:,} characters")
-        text = cell.strip(BLANKS)
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        if text.isascii():
-            return text
-        if _LONE_SURROGATE.search(text):
+        if not cell.isascii() and _LONE_SURROGATE.search(cell):
             raise BadRow(f"the {column} holds half of a Unicode character")
-        return unicodedata.normalize("NFC", text)
+        return as_typed(cell)
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, BadRow):

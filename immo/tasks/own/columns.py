@@ -84,7 +84,10 @@ def header_score(cells: Sequence[str], settings: DataSettings) -> int:
     if not keys & (known["question"] | known["image"]):
         return 0
     names_known = set(_PHOTO_LABELS.split()).union(*known.values())
-    return sum(key in names_known or _CHOICE.fullmatch(key) is not None for key in keys)
+    choices = {
+        key for key in keys if _CHOICE.fullmatch(key) and (key[1:].strip(string.digits) or {"a", "b"} <= keys)
+    }
+    return len(keys & names_known | choices)
 
 
 def has_column(header: Sequence[str], name: str) -> bool:

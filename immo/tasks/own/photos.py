@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.tables import Row, is_table
 from immo.tasks.settings import DataSettings
 from immo.tasks.splits import SPLITS, split_name
+from immo.text_files import as_typed
 
 _HEADER = ("id", "image", "answer", "split")
 # These become bad rows, so that nobody's photos are left out in silence.
@@ -112,4 +112,4 @@ def _photos_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return as_typed(name).casefold()

@@ -184,7 +184,7 @@ def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> Non
     for draft in drafts:
         found = []
         if not draft.question:
-            found.append("no question")
+            found.append("no question (--question gives one to the rows that have none)")
         count = len(draft.choices) - draft.choices.count("") if draft.choices is not shared else len(shared)
         if count == 1:
             found.append("only one choice (several in a cell are separated by | or data.choice_separator)")

@@ -14,10 +14,9 @@ from immo.tasks.own.workbooks import sheets
 from immo.tasks.parquet import read_parquet
 from immo.tasks.records import scan_records
 from immo.tasks.settings import DataSettings
-from immo.text_files import open_text
+from immo.text_files import BLANKS, CODE_FENCE, open_text
 
 HEADER_WITHIN_ROWS = 50
-BLANKS = " \t\r\n\u00a0\u200b\ufeff\u3000\x1a"
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])"?\s*$', re.IGNORECASE)
 
@@ -122,9 +121,10 @@ def _split(file: TextIO, path: Path, delimiter: str, quoting: bool) -> Iterator[
 
 
 def _best_header(rows: Sequence[Sequence[Any]], settings: DataSettings) -> tuple[int, int]:
-    """The best score among the rows, and the first row that has it."""
+    """The best score among the rows, and the first of the widest rows that have it."""
     scores = [header_score([cell for cell in row if isinstance(cell, str)], settings) for row in rows]
-    return (max(scores), scores.index(max(scores))) if scores else (0, 0)
+    at = max(range(len(rows)), key=lambda at: (scores[at], sum(map(bool, rows[at]))), default=0)
+    return (scores[at] if rows else 0), at
 
 
 def _below_header(
@@ -142,6 +142,8 @@ def _below_header(
     for number, raw in chain(top[at + 1 :], numbered):
         cells = [cell.strip(BLANKS) if isinstance(cell, str) else cell for cell in raw]
         if not any(cells) or tuple(cells[:width]) == header[:width]:
+            continue
+        if cells[0] and not any(cells[1:]) and CODE_FENCE.fullmatch(str(cells[0])):
             continue
         fault = None
         if not ragged and any(cells[width:]):

@@ -13,6 +13,7 @@ from typing import Any
 
 from immo.errors import UserError, unknown
 from immo.tasks.faults import BadRow
+from immo.terminal import say
 
 MAX_UNPACKED_BYTES = 2**30
 _MAX_MERGED_ROWS = 100_000
@@ -43,6 +44,8 @@ def sheets(path: Path, wanted: str | None) -> Iterator[dict[str, Iterator[Cells]
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(f"{path} unpacks to over the limit of 1 GiB. Save it as CSV.")
             found = {sheet.title: sheet for sheet in book(False).worksheets}
+        if any(name.startswith("xl/media/") for name in archive.namelist()):
+            say(f"Pictures pasted into {path} are not read. Only files named in its image column are.")
         if wanted is not None and wanted not in found:
             raise UserError(f"{path}: {unknown('sheet', wanted, found)}")
         visible = [name for name, sheet in found.items() if sheet.sheet_state == "visible"] or list(found)
