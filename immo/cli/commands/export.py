@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from immo.cli.options import JsonOption, StageOption, TrustOption
+from immo.cli.output import print_json, print_table, print_text
+from immo.ensemble import open_ensemble
+from immo.runs.folder import Run
+
+
+def register(app: Typer) -> None:
+    app.command()(export)
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="The run folder.")],
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="Default: RUN/export.")] = None,
+    stage: StageOption = None,
+    trust: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write each trained member for plain peft or transformers, and the dialogues for TRL."""
+    source, ensemble = Run.open(run), open_ensemble(run=run, stage=stage, trust=trust)
+    from immo.export import export_run
+
+    folder = out or source.path / "export"
+    manifest = export_run(source, ensemble, folder)
+    if as_json:
+        print_json(manifest | {"folder": str(folder)})
+        return
+    members = [
+        (f"{name}/", f"{manifest['stage']} weights for {m['format']}")
+        for name, m in manifest["members"].items()
+    ]
+    dialogues = [
+        (entry["file"], f"{entry['rows']} turns for TRL") for entry in manifest["dialogues"].values()
+    ]
+    print_text(f"Exported to {folder}")
+    print_table(("path", "holds"), members + dialogues)

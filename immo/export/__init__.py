@@ -1,0 +1,63 @@
+"""A run's members and dialogues, in formats that need no immo to use."""
+
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from immo.ensemble import Ensemble
+from immo.errors import UserError
+from immo.export.cards import model_card
+from immo.export.dialogues import write_dialogues
+from immo.export.members import write_member
+from immo.runs.files import Record, write_atomically, write_json
+from immo.runs.folder import Run
+from immo.terminal import say
+from immo.training.dialogues import Dialogue, read_dialogues
+
+VERSION = 1
+
+
+def export_run(run: Run, ensemble: Ensemble, folder: Path) -> Record:
+    """Returns the manifest. The folder appears whole or not at all."""
+    folder = folder.expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(
+            f"{folder} is not empty, and an export overwrites nothing. Delete it, or change --out."
+        )
+    dialogues = _dialogues(run, ensemble)
+    if not ensemble.weights and not dialogues:
+        raise UserError(f"{run.path} has no weights or dialogues yet. Run `immo sft --out {run.path}`.")
+    teachers = sorted({dialogue.teacher for dialogue in dialogues})
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
+            draft = Path(scratch) / "draft"
+            draft.mkdir()
+            members = {}
+            for name in ensemble.weights:
+                members[name] = write_member(ensemble, name, draft, folder)
+                card = model_card(run, ensemble, name, members[name], teachers)
+                write_atomically(draft / name / "README.md", card)
+            manifest = {
+                "version": VERSION,
+                "immo": version("immo"),
+                "stage": ensemble.stage,
+                "members": members,
+                "dialogues": write_dialogues(ensemble, dialogues, draft),
+                "teachers": teachers,
+            }
+            write_json(draft / "export.json", manifest)
+            draft.replace(folder)
+    except OSError as error:
+        raise UserError(f"Cannot export to {folder}: {error}. Mend that, or change --out.") from error
+    return manifest
+
+
+def _dialogues(run: Run, ensemble: Ensemble) -> list[Dialogue]:
+    """Those that SFT reads: the user's own file, or else the run's."""
+    own = ensemble.config.sft.dialogues
+    file = Path(own).expanduser() if own else run.dialogues
+    if file.is_file():
+        return read_dialogues(file)
+    say(f"There is no {file}, so no dialogues are exported.")
+    return []

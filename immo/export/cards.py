@@ -1,0 +1,108 @@
+"""A member's model card. It is made to be published, so it names files but never their folders."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import yaml
+
+from immo.ensemble import Ensemble
+from immo.evaluation.folder import EvalFolder
+from immo.evaluation.wording import interval, percent
+from immo.runs.files import Record
+from immo.runs.folder import Run
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+_SUBJECT = ("society", "settings", "cast", "members")
+
+
+def model_card(run: Run, ensemble: Ensemble, name: str, exported: Record, teachers: Sequence[str]) -> str:
+    """`exported` is the member's entry in the manifest."""
+    settings = ensemble.resolve(name)[0]
+    hub_base = settings.model if settings.model and _is_hub_name(settings.model) else None
+    front_matter = {
+        "library_name": exported["format"],
+        "pipeline_tag": "image-text-to-text" if exported["sees_images"] else "text-generation",
+        "tags": ["immo", *(["lora"] if settings.lora else [])],
+        **({"base_model": hub_base} if hub_base else {}),
+    }
+    base = _code(_public(settings.model)) if settings.model else settings.label
+    what = f"A rank-{settings.lora.rank} LoRA adapter for" if settings.lora else "All the weights of"
+    society = _code(_public(ensemble.config.society))
+    sections = [
+        f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---",
+        f"# {name}",
+        f"{what} {base}, trained with immo as the member `{name}` of the {society} society.",
+        "## Use",
+        f"```python\n{_usage(name, exported, hub_base)}\n```",
+        "## Training",
+        "\n".join(_training(run, ensemble, name, teachers)),
+        "## Evaluation",
+        _evaluation(run, ensemble),
+        "## Limits",
+        "It was trained on that society's prompts, beside that run's other members, and is no general "
+        "assistant. The licences of its base model and of its training data apply to it.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _usage(name: str, exported: Record, hub_base: str | None) -> str:
+    loader, reader = exported["class"], "AutoProcessor" if exported["sees_images"] else "AutoTokenizer"
+    lines = [f"from transformers import {loader}, {reader}", "", f"folder = {name!r}  # This folder."]
+    if exported["format"] == "peft":
+        lines.insert(0, f"from peft import {'' if hub_base else 'PeftConfig, '}PeftModel")
+        lines += [
+            f"base = {hub_base!r}"
+            if hub_base
+            else "base = PeftConfig.from_pretrained(folder).base_model_name_or_path",
+            f"model = PeftModel.from_pretrained({loader}.from_pretrained(base), folder)",
+            f"processor = {reader}.from_pretrained(base)",
+        ]
+    else:
+        lines += [
+            f"model = {loader}.from_pretrained(folder)",
+            f"processor = {reader}.from_pretrained(folder)",
+        ]
+    return "\n".join(lines)
+
+
+def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) -> Iterator[str]:
+    config = ensemble.config
+    if name in run.stage("sft").get("members", ()) and (ensemble.stage == "sft" or config.ppo.start == "sft"):
+        source = _code(_public(config.sft.dialogues or config.prep.task))
+        writers = ", ".join(_code(_public(teacher)) for teacher in teachers) or "not recorded"
+        yield f"- Supervised fine-tuning on its own replies in dialogues from {source}. Teacher: {writers}."
+    if ensemble.stage == "ppo" and name in run.stage("ppo").get("members", ()):
+        yield (
+            f"- PPO on {_code(_public(config.ppo.task))}, in turn with the other trained members, "
+            f"with the reward {_code(_public(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
+        )
+
+
+def _evaluation(run: Run, ensemble: Ensemble) -> str:
+    """Only evals of exactly these weights in the run's own society. A run that trained on has older ones."""
+    mine, rows = ensemble.fingerprint(ensemble.society()), []
+    for folder in map(EvalFolder, sorted(run.evals.glob("*"))):
+        if not folder.finished or any(folder.settings()[key] != mine[key] for key in _SUBJECT):
+            continue
+        result = folder.result()
+        if result["accuracy"] is not None and not result["swap_images"]:
+            names = (_code(_public(result[key])) for key in ("task", "split", "choose"))
+            scores = (str(result["n"]), percent(result["accuracy"]), interval(result["ci95"]))
+            rows.append(f"| {' | '.join([*names, *scores])} |")
+    if not rows:
+        return "The run holds no evaluation of these weights."
+    header = ["| task | split | answering | n | accuracy | 95% interval |", "|---" * 6 + "|"]
+    return "\n".join(["These score the whole society, not this member alone.", "", *header, *rows])
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+
+
+def _public(name: str) -> str:
+    return name if _is_hub_name(name) and ".py" not in name else Path(name).name
+
+
+def _code(text: str) -> str:
+    return f"`{' '.join(re.sub('[`|]', ' ', text).split())}`"

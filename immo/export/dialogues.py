@@ -1,0 +1,61 @@
+"""Dialogues in TRL's conversational prompt/completion format: one file per member, one row per turn."""
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from immo.ensemble import Ensemble
+from immo.episode import ImageRef, Turn
+from immo.images import check_image
+from immo.runs.files import Record
+from immo.training.dialogues import Dialogue, replay
+
+_ROWS_IN_MEMORY = 64
+
+
+def write_dialogues(ensemble: Ensemble, dialogues: Sequence[Dialogue], folder: Path) -> Record:
+    turns: dict[str, list[Turn]] = defaultdict(list)
+    for _, learnt in replay(ensemble, dialogues):
+        for turn in learnt:
+            turns[turn.member].append(turn)
+    written = {}
+    for member, said in turns.items():
+        if any(turn.call.image for turn in said):
+            file = folder / f"{member}.dialogues.parquet"
+            _write_with_images(said, file)
+        else:
+            file = folder / f"{member}.dialogues.jsonl"
+            file.write_text("".join(json.dumps(_row(turn)) + "\n" for turn in said))
+        written[member] = {"file": file.name, "rows": len(said)}
+    return written
+
+
+def _row(turn: Turn) -> Record:
+    """The format has no started replies, so the start becomes the completion's first words."""
+    return {
+        "prompt": [{"role": message.speaker, "content": message.text} for message in turn.call.messages],
+        "completion": [{"role": "assistant", "content": f"{turn.call.start.rstrip()} {turn.text}".strip()}],
+    }
+
+
+def _write_with_images(turns: Sequence[Turn], file: Path) -> None:
+    """Parquet, because its schema tells `datasets` to decode the images. JSON would need a cast."""
+    import pyarrow
+    from datasets import Features, Image, List, Value
+    from pyarrow.parquet import ParquetWriter
+
+    messages = List({"role": Value("string"), "content": Value("string")})
+    schema = Features({"prompt": messages, "completion": messages, "images": List(Image())}).arrow_schema
+    rows = (
+        _row(turn) | {"images": [_embedded(turn.call.image)] if turn.call.image else []} for turn in turns
+    )
+    with ParquetWriter(file, schema) as writer:
+        while batch := list(itertools.islice(rows, _ROWS_IN_MEMORY)):
+            writer.write_table(pyarrow.Table.from_pylist(batch, schema))
+
+
+def _embedded(image: ImageRef) -> Record:
+    check_image(image)  # An export gets shared, and a dialogues file can name any path.
+    return {"bytes": image.read(), "path": None}
