@@ -1,20 +1,19 @@
 """What the INPUT of `immo society run` means."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from PIL import Image
-
+from immo import images
 from immo.episode import ImageRef, Problem
 from immo.errors import UserError
-from immo.images import open_image
 from immo.runtime import Society
 from immo.societies.hooks import hook
+from immo.text_files import open_text
 
 DEFAULT_QUESTION = "What does the picture show?"
-TEXT_SUFFIXES = (".txt", ".md")
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+TEXT_SUFFIXES = {".txt", ".md"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,38 +31,41 @@ def read_cases(society: Society, text: str, given: Problem, reference: str | Non
     if read_input := hook(society, "read_input"):
         return [Case("0", read_input(text, given), reference)]
 
-    # os.path, since it takes a text that is too long or odd to be a path for what it is.
-    path = os.path.expanduser(text)  # noqa: PTH111
-    if os.path.isdir(path) and (photos := _photos_in(Path(path))):  # noqa: PTH112
-        if reference is not None:
-            raise UserError("--reference is for one input. In a folder, put NAME.txt beside each image.")
-        return [Case(p.name, _about(p, society, given), _beside(p)) for p in photos]
-    if _looks_like_a_path(text, IMAGE_SUFFIXES) or (
-        os.path.isfile(path) and Path(path).suffix.lower() not in TEXT_SUFFIXES  # noqa: PTH113
-    ):
-        return [Case(Path(path).name, _about(Path(path), society, given), reference)]
-    if os.path.isdir(path) and os.sep in text:  # noqa: PTH112
-        raise UserError(f"{text} holds no image. Give a folder of {', '.join(IMAGE_SUFFIXES)} files.")
+    path = _path(text, images.SUFFIXES)
+    if path and path.is_dir():
+        if photos := [p for p in sorted(path.iterdir()) if _is_photo(p)]:
+            if reference is not None:
+                raise UserError("--reference is for one input. In a folder, put NAME.txt beside each image.")
+            return [Case(photo.name, _about(photo, society, given), _beside(photo)) for photo in photos]
+        if os.sep in text:
+            raise UserError(f"{text} holds no image. Give a folder of JPEG or PNG files.")
+    elif path and path.suffix.lower() not in TEXT_SUFFIXES:
+        return [Case(path.name, _about(path, society, given), reference)]
     if given.question:
         raise UserError(f"--question goes with an image, and {text!r} is none. Check the path.")
     return [Case("0", replace(given, question=_text_or_file(text)), reference)]
 
 
-def _about(photo: Path, society: Society, given: Problem) -> Problem:
-    if not photo.is_file():
-        raise UserError(f"There is no image {photo}. Check the path.")
-    image = ImageRef(str(photo.absolute()))
+def _path(text: str, suffixes: Collection[str]) -> Path | None:
+    """The path that the text is: one that exists, or one word with such a suffix, but not "Write a.md"."""
     try:
-        open_image(image)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{photo} cannot be read as an image. Give a JPEG or PNG file.") from error
+        path = Path(text).expanduser()
+        return path if path.exists() or (len(text.split()) == 1 and path.suffix.lower() in suffixes) else None
+    except (OSError, RuntimeError, ValueError):  # Too long, or too odd, to be a path.
+        return None
+
+
+def _is_photo(path: Path) -> bool:
+    return path.suffix.lower() in images.SUFFIXES and not path.name.startswith(".")
+
+
+def _about(photo: Path, society: Society, given: Problem) -> Problem:
+    image = ImageRef(str(photo.absolute()))
+    images.check_image(image)
+    if given.choices and not given.question:
+        raise UserError("--choice needs a question to answer. Add --question.")
     question = given.question or hook(society, "QUESTION") or DEFAULT_QUESTION
     return replace(given, question=question, image=image)
-
-
-def _photos_in(folder: Path) -> list[Path]:
-    paths = sorted(folder.iterdir())
-    return [p for p in paths if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith(".")]
 
 
 def _beside(photo: Path) -> str | None:
@@ -71,18 +73,11 @@ def _beside(photo: Path) -> str | None:
     return _read(article) if article.is_file() else None
 
 
-def _looks_like_a_path(text: str, suffixes: tuple[str, ...]) -> bool:
-    """A sentence such as "Write a README.md" is no path, unless such a file exists."""
-    is_one = len(text.split()) == 1 or os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
-    return text.lower().endswith(suffixes) and is_one
-
-
 def _text_or_file(text: str) -> str:
-    return _read(Path(text).expanduser()) if _looks_like_a_path(text, TEXT_SUFFIXES) else text
+    path = _path(text, TEXT_SUFFIXES)
+    return _read(path) if path and not path.is_dir() else text
 
 
 def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from error
+    with open_text(path) as file:
+        return file.read().strip()

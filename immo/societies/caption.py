@@ -6,13 +6,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from immo.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.hooks import Played
-from immo.societies.mindstorm import Exchange, WorkedExample, inquire, organizer_primer
+from immo.societies.mindstorm import Exchange, Inquiry, WorkedExample
 from immo.societies.prompting import ONE_LINE, state
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TAGGER = "dslim/bert-base-NER"
 
 QUESTION = "Where and when was the picture taken, and what event does it show?"
+ANGLES = ("the place", "the time", "the event")
 INSTRUCTIONS = (
     "You gather facts for the caption of a picture that you cannot see. "
     "Observers can see it, but they make mistakes. Ask them short questions, a new one each time. "
@@ -39,9 +40,9 @@ EXAMPLES = (
         Problem(QUESTION),
         ("A man stands behind piles of fruit.", "a fruit stall"),
         (
-            Exchange("Where is the man?", ("At a street market.", "market")),
             Exchange("Which country is this?", ("Mexico.", "mexico")),
             Exchange("What season is it?", ("Summer.", "summer")),
+            Exchange("What is going on?", ("A street market.", "market")),
         ),
         "A man stands behind piles of fruit at a street market in Mexico. It is summer.",
         "A trader sells fruit at a summer street market in Mexico.",
@@ -68,8 +69,8 @@ async def caption(
     """
     problem = Problem(problem.question or QUESTION, hint=problem.hint, image=problem.image)
     worked = EXAMPLES if examples else ()
-    primer = organizer_primer(instructions, worked, len(vision))
-    summary = await inquire(problem, organizer, vision, primer, rounds, summary_tokens)
+    inquiry = Inquiry(rounds, instructions, worked, summary_tokens, angles=ANGLES)
+    summary = await inquiry.hold(problem, organizer, vision)
 
     talk = [Message("system", LEADER_INSTRUCTIONS)] if instructions else []
     for example in worked:

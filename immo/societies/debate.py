@@ -1,5 +1,5 @@
 import random
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
@@ -15,9 +15,10 @@ from immo.societies.prompting import ONE_LINE, ONE_QUESTION
 TEMPERATURE = 0.7
 INNER_STEPS = frozenset({"draft", "critique", "revision"})
 
-OPEN = "You speak first. Give your own view in two sentences."
-REPLY = "It is your turn. Answer with your own view in two sentences, and say something new."
-ONLY_THE_REPLY = "Give only the new reply, in two sentences."
+OPEN = "As the {name}, give your own view in two short sentences."
+REPLY = "As the {name}, answer in two short sentences of your own, with a point that nobody has made."
+BRIEFLY = "Say it in one sentence."
+ONLY_THE_REPLY = "Keep to the topic, in two short sentences."
 PASS_ON = "Now put one short question to the next speaker."
 
 
@@ -70,7 +71,8 @@ async def debate(
     for number in range(1, rounds + 1):
         statements = []
         for character in _speaking_order(panel, order, rng):
-            prompt = "\n\n".join([heading, *said[-memory:], REPLY if said else OPEN])
+            cue = (REPLY if said else OPEN).format(name=character.name)
+            prompt = "\n\n".join([heading, *said[-memory:], cue])
             statement, question = await _speak(speaker / character.name, character, prompt, steps, max_tokens)
             statements.append((character.name, statement))
             said.append(f"{character.name}: {statement} {question}")
@@ -90,20 +92,24 @@ async def debate(
 
 async def _speak(role: Role, character: Character, prompt: str, steps: str, limit: int) -> tuple[str, str]:
     """The statement, which is the last version of the draft, and the question that passes it on."""
+
+    def say(talk: Sequence[Message], kind: str, start: str, stop: Sequence[str] = ONE_LINE) -> Awaitable[str]:
+        return role(talk, kind=kind, start=start, stop=stop, max_tokens=limit)
+
+    # Without the name put in its mouth, a small model answers a revision request with its critique.
+    name = f"{character.name}:"
     opening = [Message("system", character.persona), Message("user", prompt)]
     principles = () if steps == "none" else character.principles
-    text = await role(opening, kind="draft" if principles else "statement", stop=ONE_LINE, max_tokens=limit)
+    text = await say(opening, "draft" if principles else "statement", name)
     for number, principle in enumerate(principles, 1):
-        talk = [*opening, Message("assistant", text)]
+        talk = [*opening, Message("assistant", f"{name} {text}")]
         if steps == "critique-revision":
-            talk.append(Message("user", principle.critique))
-            critique = await role(talk, kind="critique", stop=ONE_LINE, max_tokens=limit)
-            talk.append(Message("assistant", critique))
+            talk.append(Message("user", f"{principle.critique} {BRIEFLY}"))
+            talk.append(Message("assistant", f"Critique: {await say(talk, 'critique', 'Critique:')}"))
         talk.append(Message("user", f"{principle.revision} {ONLY_THE_REPLY}"))
-        kind = "statement" if number == len(principles) else "revision"
-        text = await role(talk, kind=kind, stop=ONE_LINE, max_tokens=limit)
-    talk = [*opening, Message("assistant", text), Message("user", PASS_ON)]
-    return text, await role(talk, kind="question", start="Question:", stop=ONE_QUESTION, max_tokens=limit)
+        text = await say(talk, "statement" if number == len(principles) else "revision", name)
+    talk = [*opening, Message("assistant", f"{name} {text}"), Message("user", PASS_ON)]
+    return text, await say(talk, "question", "Question:", ONE_QUESTION)
 
 
 def _speaking_order(panel: Sequence[Character], order: Order, rng: random.Random) -> Sequence[Character]:

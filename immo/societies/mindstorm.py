@@ -19,7 +19,7 @@ INSTRUCTIONS = (
 LEADER_INSTRUCTIONS = "You solve a problem about a picture from a summary of what it shows."
 ASK = "Ask the observers."
 SUM_UP = "Sum up what is known."
-REVISED = "The observers compared their answers, and now say:"
+REVISED = "Then they compared their answers, and changed some."
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ EXAMPLES = (
         ("A boy stands in a garden.", "a child outside"),
         (
             Exchange("What is the boy wearing?", ("A thick coat.", "coat")),
-            Exchange("What is on the ground?", ("Snow.", "sand")),
+            Exchange("What covers the garden?", ("Snow.", "sand")),
             Exchange("Do the trees have leaves?", ("No, they are bare.", "no")),
         ),
         "A boy in a thick coat stands in a garden. There is snow on the ground and the trees are bare.",
@@ -56,10 +56,10 @@ EXAMPLES = (
         ("A woman is working indoors.", "a woman in white"),
         (
             Exchange("What is the woman holding?", ("A tray of bread.", "bread")),
-            Exchange("Where is she standing?", ("By an oven.", "kitchen")),
-            Exchange("What is on her head?", ("A white cap.", "hat")),
+            Exchange("What kind of room is this?", ("A kitchen.", "kitchen")),
+            Exchange("What is behind her?", ("A big oven.", "stove")),
         ),
-        "A woman in a white cap holds a tray of bread. She stands by an oven in a kitchen.",
+        "A woman holds a tray of bread. She stands by a big oven in a kitchen.",
         "baker",
     ),
 )
@@ -72,7 +72,7 @@ async def mindstorm(
     vision: Sequence[Role],
     *,
     rounds: NonNegativeInt = 3,
-    members: PositiveInt | None = None,
+    seats: PositiveInt | None = None,
     know: bool = False,
     change: bool = False,
     execute: bool = False,
@@ -83,31 +83,21 @@ async def mindstorm(
 ) -> str:
     """An organizer questions several vision members and sums up; a leader, or their vote, gives the answer.
 
-    members: only the first so many of the cast's vision members take part.
+    seats: only the first so many of the cast's vision members take part.
     know: with each sub-question, a vision member sees the last one and everyone's answers to it.
     change: before the summary, each vision member may trade its answers for the others'.
     execute: the vision members vote, and the leader is not asked.
     instructions: the organizer's system prompt. With none, the leader gets none either.
     """
-    if members and members > len(vision):
-        raise UserError(f"members is {members}, but the cast seats {len(vision)}. List more in cast.vision.")
-    vision = vision[:members]
+    if seats and seats > len(vision):
+        raise UserError(f"seats is {seats}, but cast.vision lists {len(vision)}. Add members to it.")
+    vision = vision[:seats]
     worked = EXAMPLES if examples else ()
 
     summary = ""
     if problem.image:
-        primer = organizer_primer(instructions, worked, len(vision), letters)
-        summary = await inquire(
-            problem,
-            organizer,
-            vision,
-            primer,
-            rounds,
-            summary_tokens,
-            know=know,
-            change=change,
-            letters=letters,
-        )
+        inquiry = Inquiry(rounds, instructions, worked, summary_tokens, know, change, letters)
+        summary = await inquiry.hold(problem, organizer, vision)
         if execute:
             return await _vote(problem, vision, summary, letters)
 
@@ -120,55 +110,68 @@ async def mindstorm(
     return await decide(leader, talk, problem, letters=letters)
 
 
-async def inquire(
-    problem: Problem,
-    organizer: Role,
-    vision: Sequence[Role],
-    primer: Sequence[Message],
-    rounds: int,
-    summary_tokens: int,
-    *,
-    know: bool = False,
-    change: bool = False,
-    letters: bool = False,
-) -> str:
+@dataclass(frozen=True, slots=True)
+class Inquiry:
     """Captions, rounds of questions, and the summary. The organizer's conversation only ever grows."""
-    image = problem.image
-    if image is None:
-        raise UserError("This society needs a picture. Give an image as its input.")
-    captions = await gather(*(describe(member, image) for member in vision))
-    talk, record = list(primer), list[Exchange]()
-    news = state(problem, caption=_side_by_side(captions), letters=letters)
-    for _ in range(rounds):
-        talk.append(Message("user", f"{news}\n{ASK}"))
-        question = await organizer(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
-        talk.append(Message("assistant", f"Question: {question}"))
-        prompt = f"{_recount(record[-1])}\nQuestion: {question}" if know and record else question
-        answers = await gather(*(member(prompt, image=image, stop=ONE_LINE) for member in vision))
-        record.append(Exchange(question, answers))
-        news = _heard(answers)
-    if change:
-        revised = await gather(*(_reconsider(exchange, vision, image) for exchange in record))
-        if changed := [new for new, old in zip(revised, record, strict=True) if new != old]:
-            news = "\n".join([news, REVISED, *map(_recount, changed)])
-    talk.append(Message("user", f"{news}\n{SUM_UP}"))
-    return await organizer(talk, kind="summary", start="Summary:", stop=ONE_LINE, max_tokens=summary_tokens)
 
+    rounds: int
+    instructions: str
+    examples: Sequence[WorkedExample]
+    summary_tokens: int
+    know: bool = False
+    change: bool = False
+    letters: bool = False
+    angles: Sequence[str] = ()
 
-def organizer_primer(
-    instructions: str, examples: Iterable[WorkedExample], seats: int, letters: bool = False
-) -> list[Message]:
-    talk = [Message("system", instructions)] if instructions else []
-    for example in examples:
-        news = state(example.problem, caption=_side_by_side(example.captions[:seats]), letters=letters)
-        for exchange in example.record:
+    async def hold(self, problem: Problem, organizer: Role, vision: Sequence[Role]) -> str:
+        image = problem.image
+        if image is None:
+            raise UserError("This society needs a picture. Give an image as its input.")
+        captions = await gather(*(describe(member, image) for member in vision))
+        talk, record = self._primer(len(vision)), list[Exchange]()
+        news = state(problem, caption=_side_by_side(captions), letters=self.letters)
+        for number in range(self.rounds):
+            cue, start = self._cue(number)
+            talk.append(Message("user", f"{news}\n{cue}"))
+            question = await organizer(talk, kind="ask", start=start, stop=ONE_QUESTION)
+            talk.append(Message("assistant", f"{start} {question}"))
+            prompt = f"{_recount(record[-1])}\nNew question: {question}" if self.know and record else question
+            answers = await gather(*(member(prompt, image=image, stop=ONE_LINE) for member in vision))
+            record.append(Exchange(question, answers))
+            news = _heard(answers)
+        if self.change:
+            revised = await gather(*(_reconsider(exchange, vision, image) for exchange in record))
+            if changed := [new for new, old in zip(revised, record, strict=True) if new != old]:
+                news = "\n".join([news, REVISED, *map(_recount, changed)])
+        talk.append(Message("user", f"{news}\n{SUM_UP}"))
+        limit = self.summary_tokens
+        return await organizer(talk, kind="summary", start="Summary:", stop=ONE_LINE, max_tokens=limit)
+
+    def _primer(self, seats: int) -> list[Message]:
+        talk = [Message("system", self.instructions)] if self.instructions else []
+        for example in self.examples:
+            news = state(
+                example.problem, caption=_side_by_side(example.captions[:seats]), letters=self.letters
+            )
+            for number, exchange in enumerate(example.record):
+                cue, start = self._cue(number)
+                talk += [
+                    Message("user", f"{news}\n{cue}"),
+                    Message("assistant", f"{start} {exchange.question}"),
+                ]
+                news = _heard(exchange.answers[:seats])
             talk += [
-                Message("user", f"{news}\n{ASK}"),
-                Message("assistant", f"Question: {exchange.question}"),
+                Message("user", f"{news}\n{SUM_UP}"),
+                Message("assistant", f"Summary: {example.summary}"),
             ]
-            news = _heard(exchange.answers[:seats])
-        talk += [Message("user", f"{news}\n{SUM_UP}"), Message("assistant", f"Summary: {example.summary}")]
-    return talk
+        return talk
+
+    def _cue(self, round_index: int) -> tuple[str, str]:
+        """What the organizer is told, and how its reply is started. Small models heed only the second."""
+        if round_index < len(self.angles):
+            angle = self.angles[round_index]
+            return f"Ask about {angle}.", f"Question about {angle}:"
+        return ASK, "Question:"
 
 
 async def _reconsider(exchange: Exchange, vision: Sequence[Role], image: ImageRef) -> Exchange:
@@ -207,4 +210,5 @@ def _heard(answers: Iterable[str]) -> str:
 
 
 def _recount(exchange: Exchange) -> str:
-    return f"Asked before: {exchange.question}\n{_heard(exchange.answers)}"
+    answers = " and ".join(f'"{answer}"' for answer in exchange.answers)
+    return f'To "{exchange.question}" the observers said {answers}.'

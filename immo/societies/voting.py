@@ -1,12 +1,11 @@
 """Votes, counted by code. A tie goes to the tied option that got its first vote earliest."""
 
-import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from immo.tasks import parse_choice
+from immo.tasks.answers import normalise, parse_choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +37,10 @@ def count_votes(replies: Iterable[str], options: Sequence[str] = ()) -> Tally:
     if options:
         return tally(read_vote(reply, options) for reply in replies)
     wordings: dict[str, str] = {}
-    return tally(wordings.setdefault(_plain(r), r.strip()) if _plain(r) else None for r in replies)
+    return tally(wordings.setdefault(normalise(r), r.strip()) if r.strip() else None for r in replies)
 
 
 def read_vote(reply: str, options: Sequence[str]) -> str | None:
     """The option that the reply names, as strictly as evaluation reads an answer."""
     choice = parse_choice(reply, options)
     return None if choice is None else options[choice]
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).strip(string.whitespace + ".!\"'*")

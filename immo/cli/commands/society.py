@@ -81,7 +81,10 @@ def run_society(
     as_json: JsonOption = False,
 ) -> None:
     """Run a society on your input, showing each turn as it is spoken, and save the transcript."""
-    ensemble = open_ensemble(config, run, stage, cast=cast, overrides=overrides or (), trust=trust)
+    # As a change to the config, a file that the user names needs no --trust, though the run names it too.
+    ensemble = open_ensemble(
+        config, run, stage, cast=cast, overrides=overrides or (), changes={"society": name}, trust=trust
+    )
     society = ensemble.society(name)
     if reference is not None and not hook(society, "wrap_up"):
         raise UserError(f"{society.name} has no metric for --reference. `immo eval` scores answers.")
