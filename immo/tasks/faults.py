@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from immo.errors import UserError
 from immo.terminal import say
 
-_SHOWN = 100
+_SHOWN = 1000
 _QUOTED_CHARACTERS = 80
 
 

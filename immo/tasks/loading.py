@@ -157,10 +157,11 @@ def _remark_on_leaks(name: str, splits: dict[str, list[Example]]) -> None:
 def _answered(task: Task, settings: DataSettings) -> Task:
     blank = [example.id for example in task.examples if example.answer is None]
     if len(blank) == len(task.examples):
-        raise UserError(f"{task.name} has no answers in its {task.split} split, and training needs them.")
+        raise UserError(f"{task.name} has no answers in its {task.split} split. Training needs them.")
     if blank and not settings.skip_bad_rows:
         raise UserError(
-            f"{task.name} has {len(blank):,} {task.split} row(s) without an answer: ids {', '.join(blank[:20])}. "
+            f"{task.name} has {len(blank):,} {task.split} row(s) without an answer: "
+            f"ids {', '.join(blank[:20])}. "
             "Fill them in, or leave them out with --set data.skip_bad_rows=true."
         )
     answered = (

@@ -10,6 +10,7 @@ from immo.tasks.example import Task
 
 Replies = Mapping[str, str | None]
 
+MAX_CONFUSION_LABELS = 100
 UNPARSED = "(unparsed)"
 SCIENCEQA_GROUPS = ("NAT", "SOC", "LAN", "TXT", "IMG", "NO", "G1-6", "G7-12")
 
@@ -24,7 +25,8 @@ def task_metrics(task: Task, replies: Replies) -> dict[str, Any]:
     """What goes beside the accuracies: a confusion matrix, where all problems share their choices."""
     scored = [example for example in task.examples if example.id in replies and example.answer is not None]
     labels = task.examples[0].problem.choices if task.examples else ()
-    if not scored or not labels or any(example.problem.choices != labels for example in task.examples):
+    shared = all(example.problem.choices == labels for example in task.examples)
+    if not (scored and shared and 0 < len(labels) <= MAX_CONFUSION_LABELS):
         return {}
     counts = Counter((example.answer, judge(example, replies[example.id]).answer) for example in scored)
     columns = {label: label for label in labels} | {UNPARSED: None}

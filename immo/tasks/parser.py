@@ -1,7 +1,6 @@
 """Which choice a reply names. Strict, because reinforcement learning exploits any guess."""
 
 import re
-import string
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -95,7 +94,6 @@ class _Reader:
             for spelling in {_fold(text), _fold(text).rstrip(".,!?")} - {""}:
                 self.spellings.setdefault(spelling, []).append(index)
         self.longest_first = sorted(self.spellings, key=len, reverse=True)
-        self.has_letters = any(len(text) == 1 and text in string.ascii_letters for text in self.spellings)
 
     @staticmethod
     @lru_cache(maxsize=256)
@@ -176,7 +174,9 @@ class _Reader:
                 if index in spelt.choices and "," not in text[label.end() : after]:
                     return _Found(frozenset({index}), spelt.end)
                 return _Found(spelt.choices | {index}, spelt.end) if stands_alone else None
-        if not stands_alone or (self.has_letters and not marked) or _denied(text, label.end()):
+        # A bare letter that is also a choice means that choice. Only B beside the choice b stays in doubt.
+        is_a_choice = label["letter"] in self.texts or label["letter"] in self.spellings
+        if not stands_alone or (is_a_choice and not marked) or _denied(text, label.end()):
             return None
         return _Found(frozenset({index}), label.end())
 

@@ -22,8 +22,8 @@ class DataSettings(Settings):
     """The question for plain labelled photos, and for rows that have none (--question)."""
     choices: tuple[Text, ...] = ()
     """The choices for rows that have none. Default for labelled photos: their labels."""
-    columns: dict[Column, str | tuple[str, ...]] = {}  # noqa: RUF012
-    """Your file's name for a column that is not recognised. `choices` also takes a list of names."""
+    columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
+    """Your file's name for a column, or null to read none. `choices` also takes a list of names."""
     answer_format: AnswerFormat | None = None
     """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
     choice_separator: Annotated[str, Field(min_length=1)] | None = None
@@ -55,7 +55,7 @@ class DataSettings(Settings):
     @classmethod
     def _only_choices_are_several(cls, columns: dict[str, Any]) -> dict[str, Any]:
         for column, names in columns.items():
-            if column != "choices" and not isinstance(names, str):
+            if column != "choices" and isinstance(names, tuple):
                 raise ValueError(f"The {column} is in one column. Give one name.")
         return columns
 
@@ -64,3 +64,7 @@ class DataSettings(Settings):
         if self.val_share + self.test_share >= 1:
             raise ValueError("val_share and test_share must add up to less than 1.")
         return self
+
+    def column_names(self, column: Column) -> tuple[str, ...]:
+        names = self.columns.get(column) or ()
+        return (names,) if isinstance(names, str) else names

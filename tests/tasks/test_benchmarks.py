@@ -131,7 +131,7 @@ def test_snli_ve_parquet(tmp_path):
 
 
 def test_snli_ve_asks_for_its_images_before_any_download():
-    with pytest.raises(UserError, match="requested by hand.*FOLDER/flickr30k_images"):
+    with pytest.raises(UserError, match=r"requested by hand.*FOLDER/flickr30k_images"):
         load_task("snli-ve", DataSettings())
 
 

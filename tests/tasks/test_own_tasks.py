@@ -121,6 +121,13 @@ def test_class_folders_within_split_folders_share_their_choices(tmp_path):
     assert (example.id, example.problem.choices) == ("Valid/ok/3.png", ("dented", "ok"))
 
 
+def test_train_may_be_a_class_but_splits_never_become_classes(tmp_path):
+    examples = load(photos(tmp_path / "vehicles", "bus/1.png", "train/2.png"), question="Q")
+    assert [example.answer for example in examples] == ["bus", "train"]
+    with pytest.raises(UserError, match=r"1 bad row:\n  extra/3\.png: the split 'extra'"):
+        load(photos(tmp_path / "parts", "train/ok/1.png", "test/bad/2.png", "extra/3.png"), question="Q")
+
+
 @pytest.mark.parametrize("names", [("1.png", "2.png"), ("monday/1.png", "tuesday/2.png")])
 def test_unlabelled_folders(tmp_path, names):
     examples = load(photos(tmp_path, *names), question="Q", choices=["ok", "dented"])
@@ -143,7 +150,7 @@ def test_labels_in_a_table_are_texts_even_when_they_are_numbers(tmp_path):
         assert [example.answer for example in load(path, question="Q", choices=choices)] == ["2", "1"]
     named = load(path, question="Q", choices=["ok", "dented"])
     assert [example.answer for example in named] == ["dented", "ok"]
-    with pytest.raises(UserError, match="(?s)row 3: the label 'OK' is elsewhere 'ok'.*row 4: no image"):
+    with pytest.raises(UserError, match=r"(?s)row 3: the label 'OK' is elsewhere 'ok'.*row 4: no image"):
         load(write(path, "image,label\na.png,ok\nb.png,OK\n,bad\n"), question="Q")
 
 

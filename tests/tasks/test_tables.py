@@ -141,6 +141,12 @@ def test_a_column_that_is_not_read_is_named(tmp_path, capsys):
     assert "anwser, x, y" in capsys.readouterr().err
 
 
+def test_a_column_with_a_known_name_can_be_left_unread(tmp_path):
+    path = write(tmp_path / "q.csv", "question,subset,context\nQ,hard,It is a cat.")
+    [example] = load(path, columns={"split": None, "hint": None})
+    assert (example.split, example.problem.hint) == ("", "")
+
+
 def test_unquoted_tsv_keeps_its_quotes(tmp_path):
     examples = load(write(tmp_path / "q.tsv", 'question\tanswer\n"Hi" means?\t"hello\nNext\tx\n'))
     assert [(e.problem.question, e.answer) for e in examples] == [('"Hi" means?', '"hello'), ("Next", "x")]
@@ -208,7 +214,7 @@ def test_an_oversized_file_is_refused_unread(tmp_path, monkeypatch):
 def test_records_keep_their_types_and_places(tmp_path):
     path = write(tmp_path / "r.jsonl", '{"id": 1}\r\n\r\n{"id": "a\u2028b"}'.encode("utf-16"))
     assert list(read_records(path)) == [("line 1", {"id": 1}), ("line 3", {"id": "a\u2028b"})]
-    with pytest.raises(UserError, match="(?s)2 bad rows.*line 2.*line 3"):
+    with pytest.raises(UserError, match=r"(?s)2 bad rows.*line 2.*line 3"):
         list(read_records(write(path, '{"id": 1}\n{"id"\nnope')))
 
 

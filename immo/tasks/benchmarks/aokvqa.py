@@ -64,6 +64,7 @@ def _multiple_choice(record: Record, image: ImageRef | None) -> Example:
         Problem(record["question"], choices, image=image),
         None if right in (None, -1) else sources.choice_at(choices, right),
         rationales=tuple(record.get("rationales") or ()),
+        family=str(record.get("image_id", "")),
     )
 
 
@@ -79,5 +80,6 @@ def _direct_answer(record: Record, image: ImageRef | None) -> Example | None:
         Problem(record["question"], image=image),
         Counter(answers).most_common(1)[0][0] if answers else None,
         rationales=tuple(record.get("rationales") or ()),
+        family=str(record.get("image_id", "")),
         direct_answers=tuple(answers),
     )

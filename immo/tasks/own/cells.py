@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from immo.episode import ImageRef
 from immo.tasks.faults import BadRow
 from immo.text_files import BLANKS, as_typed
 
@@ -32,6 +33,8 @@ def text_of(cell: Any, column: str) -> str:
         return ""
     if isinstance(cell, BadRow):
         raise cell
+    if isinstance(cell, ImageRef):
+        raise BadRow(f"the {column} is stored as bytes, not as text")
     if isinstance(cell, list) and len(cell) <= 1:
         return text_of(cell[0], column) if cell else ""
     if isinstance(cell, dict) and "path" in cell:

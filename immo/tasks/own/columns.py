@@ -51,7 +51,7 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
     for column, names in settings.columns.items():
         if isinstance(names, tuple):
             choice_columns = [_only(header, keys, {_key(name)}, column) for name in names]
-        elif (position := _only(header, keys, {_key(names)}, column)) is not None:
+        elif names and (position := _only(header, keys, {_key(names)}, column)) is not None:
             columns[column] = position
     keys = ["" if at in (*columns.values(), *choice_columns) else key for at, key in enumerate(keys)]
 
@@ -68,7 +68,7 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
                 f"choices are both in {header[columns['choices']]!r} and in a column each; "
                 "name the right one(s) with --set data.columns.choices=NAME"
             )
-    if not choice_columns and "answer" not in columns and "a" in keys and "question" in columns:
+    if not choice_columns and "a" in keys and "answer" not in {*columns, *settings.columns}:  # Q and A
         columns["answer"] = keys.index("a")
     used = {*columns.values(), *choice_columns}
     unread = tuple(name for position, name in enumerate(header) if position not in used and name)
@@ -79,8 +79,8 @@ def header_score(cells: Sequence[str], settings: DataSettings) -> int:
     """How many cells name a known column; 0 unless one names the question or the image."""
     keys = {_key(cell) for cell in cells if len(cell) < 200}
     known = {column: set(" ".join(ranks).split()) for column, ranks in NAMES.items()}
-    for column, names in settings.columns.items():
-        known[column] = {_key(name) for name in ([names] if isinstance(names, str) else names)}
+    for column in settings.columns:
+        known[column] |= set(map(_key, settings.column_names(column)))
     if not keys & (known["question"] | known["image"]):
         return 0
     names_known = set(_PHOTO_LABELS.split()).union(*known.values())

@@ -12,6 +12,7 @@ from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.tables import Row, is_table
 from immo.tasks.settings import DataSettings
 from immo.tasks.splits import SPLITS, split_name
+from immo.terminal import say
 from immo.text_files import as_typed
 
 _HEADER = ("id", "image", "answer", "split")
@@ -83,12 +84,16 @@ def folder_rows(folder: Path, settings: DataSettings) -> Iterator[Row]:
         tables = sorted(str(path) for path in folder.iterdir() if is_table(path))
         cure = f"Did you mean {tables[0]}?" if tables else "Give a table, or a folder of photos."
         raise UserError(f"{folder} holds no images. {cure}")
-    by_split = all(len(parts) > 1 and split_name(parts[0]) in SPLITS for parts in photos)
+    tops = {split_name(parts[0]) for parts in photos if len(parts) > 1}
+    splits = tops.intersection(SPLITS)
+    by_split = len(splits) > 1 or (bool(splits) and splits == tops)  # Beside bus and car, train is a class.
     labels = [parts[by_split] if len(parts) > by_split + 1 else "" for parts in photos]
     # Folders that name none of the given choices, or that have no sibling, are just folders.
     choices = {_folded(choice) for choice in settings.choices}
     names = {_folded(label) for label in labels if label}
     labelled = bool(names & choices) if choices else len(names) > 1
+    if names and not labelled:
+        say(f"The folders in {folder} are not taken for classes, so its photos have no answers.")
     for parts, label in zip(photos, labels, strict=True):
         name = "/".join(parts)
         yield Row(name, _HEADER, (name, name, label if labelled else "", parts[0] if by_split else ""))

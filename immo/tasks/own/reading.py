@@ -98,8 +98,8 @@ def _draft_all(
 
 def _check_columns(layouts: dict[tuple[str, ...], Layout], path: Path, settings: DataSettings) -> None:
     names = list(dict.fromkeys(name for header in layouts for name in header if name))
-    for column, given in settings.columns.items():
-        for name in [given] if isinstance(given, str) else given:
+    for column in settings.columns:
+        for name in settings.column_names(column):
             if names and not has_column(names, name):
                 raise UserError(f"data.columns.{column}: {unknown(f'column of {path}', name, names)}")
     if layouts and not any(layout.columns.keys() & {"question", "image"} for layout in layouts.values()):
@@ -195,7 +195,9 @@ def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> Non
         if (first := first_with.setdefault(draft.id, draft)) is not draft:
             found.append(f"the id {quoted(draft.id)} repeats that of {first.where}")
         if have_splits and split_name(draft.split) not in SPLITS:
-            found.append(f"the split {quoted(draft.split)} is not train, val or test")
+            found.append(
+                f"the split {quoted(draft.split)} is not train, val or test (see data.columns.split)"
+            )
         for fault in found:
             faults.add(draft.position, draft.where, fault)
 
