@@ -43,7 +43,7 @@ def serve(ensemble: Ensemble, society: Society, name: str, door: Door, host: str
 
 def _cast_members(ensemble: Ensemble, society: Society) -> list[str]:
     """Those known before anyone speaks. The others load when they are first asked."""
-    names = []
+    names: list[str] = []
     for role in society.roles:
         entry = society.cast.get(role, role)
         names += [entry] if isinstance(entry, str) else entry

@@ -407,3 +407,27 @@ def test_settings_refuse_a_bad_address_or_a_pasted_key_without_repeating_it(endp
     with pytest.raises(UserError, match=r"members\.a\.endpoint") as refusal:
         validate({"members": {"a": {"model": "m", "endpoint": endpoint}}})
     assert "hf_secret" not in str(refusal.value)
+
+
+def endpoint_for(member, server):
+    return "--set", f"members.{member}={{model: m, endpoint: {{url: '{server.url}'}}}}"
+
+
+def test_an_eval_that_a_budget_stopped_resumes_without_asking_again(server, cli, tmp_path):
+    def evaluate(budget):
+        limits = ("--set", "eval.width=2", "--set", f"members.reasoner.endpoint.call_budget={budget}")
+        task = ("--task", "shapes", "--limit", 6, "--society", "blind", "--out", tmp_path / "eval", "--json")
+        return cli("eval", "--config", "tiny", *task, *endpoint_for("reasoner", server), *limits)
+
+    stopped = evaluate(5)
+    assert stopped.code == 2 and "call_budget" in stopped.err and len(server.requests) == 4
+    assert evaluate(50).json["n"] == len(server.requests) == 6
+
+
+def test_a_local_member_trains_beside_a_frozen_endpoint(server, cli, tmp_path):
+    settings = ("ppo.start=base", "ppo.epochs=1", "ppo.validation_size=0")
+    options = [*endpoint_for("observer", server), *(word for text in settings for word in ("--set", text))]
+    outcome = cli("ppo", "--config", "tiny", "--out", tmp_path / "run", "--limit", 2, *options)
+    assert outcome.code == 0, outcome.err
+    assert [folder.name for folder in (tmp_path / "run" / "ppo").iterdir()] == ["reasoner"]
+    assert len(server.requests) == 2 * 3
