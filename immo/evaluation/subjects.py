@@ -12,7 +12,7 @@ from immo.terminal import say
 def task_for(ensemble: Ensemble, name: str, split: str | None, limit: int | None) -> Task:
     """A file that the members were trained on gives its held-out share. All seeds draw one sample."""
     data = ensemble.config.data
-    trained = Path(name).expanduser().resolve().name in _trained_on(ensemble)
+    trained = _file_name(name) in _trained_on(ensemble)
     return load_task(name, data, split, limit=limit, seed=data.split_seed, trained=trained)
 
 
@@ -30,7 +30,11 @@ def _trained_on(ensemble: Ensemble) -> set[str]:
     """By file name alone, so that moving the file or the run never lets training rows into an eval."""
     runs = [Run.open(member.run) for member in ensemble.config.members.values() if member.run]
     configs = [run.config for run in (ensemble.run, *runs) if run]
-    return {Path(task).name for config in configs for task in (config.prep.task, config.ppo.task)}
+    return {_file_name(task) for config in configs for task in (config.prep.task, config.ppo.task)}
+
+
+def _file_name(task: str) -> str:
+    return Path(task).expanduser().resolve().name
 
 
 def _members_of(ensemble: Ensemble, society: Society, within: tuple[str, ...]) -> list[str]:

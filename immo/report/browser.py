@@ -17,12 +17,16 @@ Key = TypeVar("Key", bound=Hashable)
 def browser_data(tables: Sequence[Table]) -> Record:
     album = Album()
     problems: dict[tuple[Any, ...], int] = {}
-    speakers: dict[tuple[str, str, str], int] = {}
+    speakers: dict[tuple[str, str, str, bool], int] = {}
 
     def turn_of(turn: Turn, episode: Episode) -> list[Any]:
         call = turn.call
         picture = [album.place(call.image)] if call.image not in (None, episode.problem.image) else []
-        return [_place(speakers, (call.role, call.member, call.kind)), turn.text, *picture]
+        return [
+            _place(speakers, (call.role, call.member, call.kind, call.image is not None)),
+            turn.text,
+            *picture,
+        ]
 
     def episode_of(episode: Episode, outcome: Outcome) -> Record:
         problem = episode.problem
@@ -63,7 +67,9 @@ def browser_data(tables: Sequence[Table]) -> Record:
         "tables": [table.title for table in tables],
         "evals": evals,
         "problems": [dict(zip(fields, problem, strict=True)) for problem in problems],
-        "speakers": [{"role": role, "member": member, "kind": kind} for role, member, kind in speakers],
+        "speakers": [
+            dict(zip(("role", "member", "kind", "sees"), speaker, strict=True)) for speaker in speakers
+        ],
         "pictures": album.data_urls(),
     }
 

@@ -23,6 +23,7 @@ from immo.cli.options import (
     flags,
 )
 from immo.cli.output import print_json, print_table, print_text
+from immo.config import merge, parse_overrides, validate
 from immo.ensemble import open_ensemble
 from immo.episode import Choose
 from immo.errors import UserError, unknown
@@ -39,7 +40,7 @@ from immo.tasks import Task, load_task
 from immo.tasks.metrics import Replies, check_exportable, official_export
 from immo.terminal import say
 
-RequiredTask = Annotated[str, TaskOption.__metadata__[0]]  # type: ignore[attr-defined]
+RequiredTask = Annotated[str, TaskOption.__metadata__[0]]
 SplitOption = Annotated[
     str | None, Option("--split", metavar="SPLIT", help="train, val or test. Default: test (A-OKVQA: val).")
 ]
@@ -124,7 +125,8 @@ def score_command(
 ) -> None:
     """Score saved replies. Loads no model."""
     changes = flags({"data.path": data, "data.question": question})
-    problems = load_task(task, open_ensemble(overrides=overrides or (), changes=changes).config.data, split)
+    settings = validate(merge(changes, parse_overrides(overrides or ()))).data
+    problems = load_task(task, settings, split, need_images=False)
     if export:
         check_exportable(problems)
         if export.resolve() == replies.resolve():

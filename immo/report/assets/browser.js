@@ -151,9 +151,9 @@ function side(evaluation, episode, pictureAbove) {
 }
 
 function bubble([speaker, text, place], listeners = []) {
-  const { role, member, kind } = data.speakers[speaker];
+  const { role, member, kind, sees } = data.speakers[speaker];
   const about = `${role === member ? "" : ` (${member})`} · ${kind}${listeners.length ? ` → ${listeners.join(", ")}` : ""}`;
-  return h("div", `turn ${colourOf(member)}${["caption", "observe"].includes(kind) ? " sees" : ""}`,
+  return h("div", `turn ${colourOf(member)}${sees ? " sees" : ""}`,
     h("small", "", h("b", "", role), about),
     picture(place),
     text ? h("p", "", text) : h("p", "quiet", "(nothing)"));
