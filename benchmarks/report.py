@@ -36,9 +36,9 @@ SEARCH = """async () => {
 
 @contextmanager
 def timed(label):
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     yield
-    print(f"{label}: {time.perf_counter() - started:.1f} s")
+    print(f"{label}: {time.perf_counter() - started:.1f} s, {time.process_time() - used:.1f} s of own CPU")
 
 
 def example(number, folder):

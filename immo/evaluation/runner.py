@@ -83,13 +83,15 @@ def evaluate(
 def _play(
     ensemble: Ensemble, society: Society, examples: Sequence[Example], done: set[str]
 ) -> Iterator[Episode]:
-    config = ensemble.config
+    config, width = ensemble.config, ensemble.config.eval.width
     mine = processes.my_share([example for example in examples if example.id not in done])
     jobs = (Job(society, e.problem, e.id, seed=config.seed, choose=config.eval.choose) for e in mine)
     with progress(f"eval {society.name}", len(mine)) as advance:
-        for episode in ensemble.play(jobs, config.eval.width):
+        for count, episode in enumerate(ensemble.play(jobs, width), 1):
             yield episode
-            advance(1)
+            # Episodes end in bursts. Counting a burst's first alone would overstate the time left.
+            if count % width == 0 or count == len(mine):
+                advance(count % width or width)
 
 
 def _on_main_process(work: Callable[[], T]) -> T:

@@ -157,7 +157,7 @@ def compare_command(
     print_text(f"\nB less A: {wording.difference(result['difference'], result)}")
     for side, flips in (("B", result["gained"]), ("A", result["lost"])):
         listed = f" (the first {show} follow)" if 0 < show < len(flips) else ""
-        print_text(f"\n{side} does better on {len(flips)}{listed}", "bold")
+        print_text(f"\n{side} does better on {len(flips)} problem(s){listed}", "bold")
         if flips[:show]:
             rows = ([("(failed)" if v is None else v) for v in flip.values()] for flip in flips[:show])
             print_table(["id", "question", "answer", "A", "B"], rows)
