@@ -26,7 +26,7 @@ INSTRUCT = (
 )
 SOLVE = (
     "You are the {solver}. You work for the {instructor} on this task: {task}\n"
-    "Carry out each instruction, and show only the new result. Be brief. Never give instructions yourself."
+    "Carry out each instruction in full, and show the result. Never give instructions yourself."
 )
 FIRST_STEP = "I am the {solver}. What should I do first?"
 NEXT_STEP = "What should I do next?"
