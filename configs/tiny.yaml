@@ -36,7 +36,7 @@ prep:
 
 sft:
   learning_rate: 3.0e-3
-  epochs: 5
+  epochs: {observer: 6, reasoner: 2}
   batch_size: 32
   warmup_steps: 20
   micro_batch_tokens: 8192
@@ -44,14 +44,14 @@ sft:
 ppo:
   task: shapes
   epochs: 6
-  epoch_size: 3072
+  epoch_size: 2048
   batch_size: 128
   num_ppo_epochs: 1
   num_mini_batches: 2
   learning_rate: 5.0e-4
   kl_coef: 0.005
   micro_batch_tokens: 8192
-  validation_size: 500
+  validation_size: 300
 
 eval:
   width: 256

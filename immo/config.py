@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import ValidationError, model_validator
 
 from immo.agents.settings import MemberSettings
@@ -13,7 +12,7 @@ from immo.evaluation.settings import EvalSettings
 from immo.settings import Settings
 from immo.tasks.settings import DataSettings
 from immo.training.settings import CheckpointSettings, PpoSettings, PrepSettings, SftSettings
-from immo.yaml_files import parse_yaml, read_yaml
+from immo.yaml_files import dump_yaml, parse_yaml, read_yaml
 
 Values = dict[str, Any]
 
@@ -60,7 +59,7 @@ class Config(Settings):
         return self
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        return dump_yaml(self.model_dump(mode="json"))
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:

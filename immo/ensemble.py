@@ -112,6 +112,10 @@ class Ensemble:
         member, weights, seed = self.resolve(name)
         if member.society:
             return self._society(member.society, member.settings, member.cast)
+        if member.kind != "language":
+            from immo.agents.maker import load_maker
+
+            return load_maker(name, member, seed)
         if member.person:
             from immo.agents.person import PersonAgent
 

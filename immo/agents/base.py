@@ -36,9 +36,9 @@ class Base:
         return _shared.get(key) or _shared.setdefault(key, Base(load_family(settings, seed)))
 
     def add_adapter(self, lora: LoraSettings, seed: int, weights: Path | None) -> str:
-        targets = self.family.lora_targets(lora.targets)
+        targets = self.family.lora_targets(self.family.model, lora.targets)
         if not targets:
-            known = sorted({path.rpartition(".")[2] for path in self.family.lora_targets(None)})
+            known = sorted({path.rpartition(".")[2] for path in self.family.linear_layers(self.family.model)})
             raise UserError(f"{self.family.settings.label} has no layers {lora.targets}. Try {known}.")
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         name = f"member_{len(self._adapted.peft_config) if self._adapted else 0}_"

@@ -82,7 +82,10 @@ def _patches(settings: BuildSettings) -> int:
 
 
 def _blip_images(settings: BuildSettings) -> Any:
-    return hf.BlipImageProcessorPil(size={"height": settings.image_size, "width": settings.image_size})
+    # Black is zero and ink is faint. With the usual scaling, one Adam step over a patch's hundreds of
+    # like pixels moves its embedding by more than its position embedding is worth, and places are lost.
+    size = {"height": settings.image_size, "width": settings.image_size}
+    return hf.BlipImageProcessorPil(size=size, image_mean=[0.0] * 3, image_std=[3.0] * 3)
 
 
 def _blip2(settings: BuildSettings, tokenizer: Any) -> tuple[Any, Any]:
@@ -117,10 +120,20 @@ def _blip2(settings: BuildSettings, tokenizer: Any) -> tuple[Any, Any]:
         initializer_range=0.5 / width**0.5,
     )
     model = hf.Blip2ForConditionalGeneration(config)
-    # Queries start as zeros, which makes them all alike; and positions must stand out beside the patches.
-    torch.nn.init.normal_(model.query_tokens)
-    torch.nn.init.normal_(model.vision_model.embeddings.position_embedding, std=2.0)
+    _aim_queries_at_patches(model)
     return model, hf.Blip2Processor(_blip_images(settings), tokenizer, config.num_query_tokens)
+
+
+@torch.no_grad()
+def _aim_queries_at_patches(model: Any) -> None:
+    """Start each query off attending to one patch. As zeros they are all alike, and slow to tell places apart."""
+    positions = torch.nn.init.normal_(model.vision_model.embeddings.position_embedding, std=2.0)
+    model.query_tokens.copy_(positions[:, 1:] / 2)
+    cross = model.qformer.encoder.layer[0].crossattention
+    for layer in (cross.attention.query, cross.attention.key):
+        torch.nn.init.eye_(layer.weight).mul_(1.5)
+    for layer in (cross.attention.value, cross.output.dense):
+        torch.nn.init.eye_(layer.weight)
 
 
 def _blip_vqa(settings: BuildSettings, tokenizer: Any) -> tuple[Any, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers as hf
+from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import nn
 
 from immo.agents.building import build
@@ -51,6 +52,9 @@ def read_config(source: str, settings: MemberSettings) -> Any:
 def load_family(settings: MemberSettings, seed: int, full_weights: Path | None = None) -> Family:
     """Without `lora`, the weights that train are left unfrozen."""
     hf.logging.set_verbosity_error()
+    # A download keeps its bar; those for reading and writing weights would only litter a monologue.
+    hf.logging.disable_progress_bar()
+    enable_progress_bars()
     device = choose_device(settings.device)
     if settings.build and not full_weights:
         model, processor = build(settings.build, seed if settings.build.seed is None else settings.build.seed)
@@ -88,8 +92,6 @@ def _pretrained(
     config = read_config(source, settings)
     family = family_of(config)
     options: dict[str, Any] = {"dtype": choose_dtype(settings, config, device), "device_map": {"": device}}
-    if trained or Path(source).is_dir():
-        hf.logging.disable_progress_bar()
     if trained:
         options["use_safetensors"] = True
     if settings.quantize:

@@ -118,7 +118,7 @@ class LocalAgent:
 
         options = [self._renderer.reply_ids(choice, prompt.reply_takes_space) for choice in call.choices]
         if (longest := max(map(len, options))) > room:
-            raise ValueError(f"a choice takes {longest} tokens, and {self.name} has room for {room}.")
+            raise UserError(f"a choice takes {longest} tokens, and {self.name} has room for {room}.")
         if call.choose == "likelihood":
             return prompt, [Row(context, len(ids), lambda _: False, forced=ids) for ids in options]
         return prompt, [Row(context, longest, lambda _: False, call.temperature, call.seed, options)]

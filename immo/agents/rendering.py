@@ -9,6 +9,7 @@ from functools import lru_cache
 from immo.agents.families import EncoderDecoder, Family
 from immo.agents.trimming import droppable, without_oldest
 from immo.episode import Call, Message
+from immo.errors import UserError
 
 # Put inside any special token that a user's text spells out. Text is tokenised piece by piece
 # between these marks, so the halves stay ordinary text. Unicode reserves the character for such use.
@@ -30,6 +31,8 @@ class Renderer:
         marks = [re.escape(token) for token in added if len(token) > 1 and not token.isspace()]
         self._special = re.compile("|".join(marks) or r"(?!)")
         self.reply_ids = lru_cache(maxsize=4096)(self._reply_ids)
+        self._encode_piece = lru_cache(maxsize=256)(self._tokenize)
+        family.tokenizer.encode("a")  # Clears any padding and truncation that the tokenizer was saved with.
 
     def prompt(self, call: Call, reply_tokens: int) -> Prompt:
         limit = self._max_prompt_tokens
@@ -44,7 +47,7 @@ class Renderer:
 
         most = sum(droppable(call))
         if (least := len(shortened(most).ids)) > limit:
-            raise ValueError(
+            raise UserError(
                 f"the question and choices alone take {least} tokens, and {call.member} reads at most {limit}. "
                 f"Shorten them, or raise members.{call.member}.max_prompt_tokens if the model allows."
             )
@@ -65,6 +68,8 @@ class Renderer:
 
     def _render(self, call: Call, messages: Sequence[Message], trimmed: bool) -> Prompt:
         has_image = call.image is not None
+        if call.kind == "caption" and self._family.caption_prompt:
+            messages = [Message("user", self._family.caption_prompt)]
         text = self._family.render([Message(m.speaker, self._defused(m.text)) for m in messages], has_image)
         if call.start:
             text += ("" if text[-1:].isspace() else " ") + self._defused(call.start)
@@ -75,5 +80,10 @@ class Renderer:
         return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
     def _encode(self, text: str) -> list[int]:
-        encode = self._family.tokenizer.encode
-        return [token for piece in text.split(_BREAK) for token in encode(piece, add_special_tokens=False)]
+        return [token for piece in text.split(_BREAK) for token in self._encode_piece(piece)]
+
+    def _tokenize(self, text: str) -> list[int]:
+        tokenizer = self._family.tokenizer
+        if hasattr(tokenizer, "backend_tokenizer"):  # Several times as fast on one short text.
+            return list(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(tokenizer.encode(text, add_special_tokens=False))

@@ -1,6 +1,7 @@
 """Results, on standard output."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from immo.terminal import printable
 
 
 def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
 
 
 def print_json(document: Any) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from immo.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, Turn
+from immo.errors import UserError
 from immo.images import image_on_disk
 from immo.runs.files import Record
 
@@ -58,14 +59,14 @@ def episode_from_json(record: Record, folder: Path) -> Episode:
 
 
 def _turn_from_json(record: Record, folder: Path) -> Turn:
-    call: dict[str, Any] = {name: record[name] for name in Call.__dataclass_fields__}
+    call: dict[str, Any] = {name: record[name] for name in Call.__dataclass_fields__ if name in record}
     call |= {
         "messages": tuple(Message(**message) for message in record["messages"]),
         "image": _image_from_json(record["image"], folder),
         "choices": tuple(record["choices"]),
         "stop": tuple(record["stop"]),
     }
-    reply: dict[str, Any] = {name: record[name] for name in Reply.__dataclass_fields__}
+    reply: dict[str, Any] = {name: record[name] for name in Reply.__dataclass_fields__ if name in record}
     if tokens := record["tokens"]:
         sequences = (tuple(tokens[name]) for name in ("prompt_ids", "reply_ids", "logprobs"))
         reply["tokens"] = Tokens(*sequences, allowed=tuple(map(tuple, tokens["allowed"])))  # type: ignore[misc]
@@ -81,7 +82,7 @@ def _image_to_json(image: ImageRef | None, folder: Path) -> str | None:
         return None
     try:
         path = image_on_disk(image, folder / "images")
-    except OSError:  # The episode records why it could not be read.
+    except (OSError, UserError):  # The episode records why it could not be read.
         return image.source
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 

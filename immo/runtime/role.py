@@ -39,7 +39,7 @@ class Role:
 
         kind: what the turn is for. Warm-up knows `caption`, `ask`, `observe`, `summary` and `answer`.
             Left out, it is `answer` with choices, `observe` with an image, and otherwise `say`.
-        choices: a local model replies with exactly one of them; others are only shown your prompt.
+        choices: a local model or vLLM replies with exactly one of them; others are only shown your prompt.
         start: words put in the model's mouth. They belong to the prompt, and are not returned.
         stop: the reply ends just after the first of these.
         """

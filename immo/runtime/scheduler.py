@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -72,6 +73,7 @@ class _Scene:
         return str(answer)
 
     def note(self, name: str, value: Any) -> None:
+        json.dumps(value)  # Fails this episode now, not the whole run when its transcript is written.
         self.episode.notes[self.prefix + name] = value
 
     def has_member(self, name: str) -> bool:

@@ -48,6 +48,10 @@ class Scene:
     def caption(self) -> str:
         return f"A {self.colors[0]} {self.shapes[0]} and three more."
 
+    @property
+    def description(self) -> str:
+        return " ".join(f"{color} {shape}" for color, shape in zip(self.colors, self.shapes, strict=True))
+
     def value(self, attribute: str, place: int) -> str:
         return (self.colors if attribute == "color" else self.shapes)[place]
 

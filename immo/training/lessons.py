@@ -9,6 +9,10 @@ from immo.tasks import Example, shapes
 
 Exchange = tuple[str, str]
 
+# From questions alone, an Observer built from scratch often never learns to tell places apart. So some
+# captions describe the whole scene: fewer than half, so that its greedy caption stays the short one.
+_DESCRIBED_PERCENT = 35
+
 
 @dataclass(frozen=True, slots=True)
 class Lesson:
@@ -56,4 +60,5 @@ def lesson_by_rules(example: Example) -> Lesson:
     assert example.problem.image
     scene = shapes.scene_of(example.problem.image)
     questions = shapes.subquestions(example.problem.question)
-    return Lesson(tuple((question, scene.truth(question) or "") for question in questions), scene.caption)
+    caption = scene.description if scene.jitter % 100 < _DESCRIBED_PERCENT else scene.caption
+    return Lesson(tuple((question, scene.truth(question) or "") for question in questions), caption)

@@ -62,7 +62,7 @@ class SftSettings(UpdateSettings):
     """Your own dialogues file, in place of the run's."""
     limit: PositiveInt | None = None
     """Take a seeded sample of this many dialogues."""
-    epochs: PositiveFloat | dict[str, PositiveFloat] = 1
+    epochs: PositiveFloat | dict[str, PositiveFloat] = 1.0
     """Passes over the dialogues: one number, or one for each member."""
     batch_size: PositiveInt = 16
     """Dialogues in one optimizer step."""

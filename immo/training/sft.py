@@ -131,7 +131,7 @@ def _rows(learner: Learner, replayed: Sequence[Replayed]) -> list[_Row]:
             for turn in turns:
                 if turn.member == learner.agent.name:
                     by_role[turn.call.role].append(learner.agent.as_if_said(turn))
-        except ValueError:
+        except UserError:
             too_long += 1
             continue
         if own := [turn for role in by_role.values() for turn in role]:

@@ -112,7 +112,7 @@ class Stage:
             "members": members,
             "data": {}
             if self.name == "sft"
-            else config.data.model_dump(exclude={"path", "images"}, exclude_defaults=True),
+            else config.data.model_dump(exclude={"path", "images", "choices"}, exclude_defaults=True),
         }
         return flatten(json.loads(json.dumps(values)))
 
@@ -120,6 +120,9 @@ class Stage:
         """Other stages keep the settings that they ran with."""
         others = [name for name in _MAY_CHANGE if name != self.name and self.run.stage(name)]
         kept: dict[str, Any] = {name: getattr(self.run.config, name) for name in others}
+        if task and self.config.data.question and not self.config.data.choices:
+            # Labelled photos: `predict` needs the labels where there are none to read.
+            kept["data"] = self.config.data.model_copy(update={"choices": task.examples[0].problem.choices})
         return self.config.model_copy(update=kept)
 
 

@@ -24,6 +24,8 @@ class Family:
 
     loader: ClassVar[str] = "AutoModelForCausalLM"
     vision_modules: ClassVar[tuple[str, ...]] = ()
+    caption_prompt: ClassVar[str | None] = None
+    """Put in place of any request for a caption, to a model that cannot follow instructions."""
 
     def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
         self.model = model
@@ -56,20 +58,26 @@ class Family:
             "sliding_attention",
         }
 
-    def is_vision(self, name: str) -> bool:
-        return any(name == module or name.startswith(f"{module}.") for module in self.vision_modules)
+    @classmethod
+    def is_vision(cls, name: str) -> bool:
+        return any(name == module or name.startswith(f"{module}.") for module in cls.vision_modules)
 
-    def lora_targets(self, names: Sequence[str] | None) -> list[str]:
-        """Full paths, so that a vision layer of the same name is never adapted."""
-        head = self.language_model.get_output_embeddings()
-        linear = [
+    @classmethod
+    def linear_layers(cls, model: Any) -> list[str]:
+        """The paths of the language model's linear layers, without its head."""
+        return [
             path.removesuffix(".base_layer")
-            for path, module in self.model.named_modules()
+            for path, module in model.named_modules()
             if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-            and module is not head
-            and not self.is_vision(path)
+            and module is not model.get_output_embeddings()
+            and not cls.is_vision(path)
             and ".lora_" not in path
         ]
+
+    @classmethod
+    def lora_targets(cls, model: Any, names: Sequence[str] | None) -> list[str]:
+        """Full paths, so that a vision layer of the same name is never adapted."""
+        linear = cls.linear_layers(model)
         named = [path for path in linear if path.rpartition(".")[2] in (names or _QUERY_AND_VALUE)]
         return named if named or names else linear
 

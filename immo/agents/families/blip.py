@@ -62,6 +62,7 @@ class BlipVqa(_Blip, EncoderDecoder):
 
     loader = "BlipForQuestionAnswering"
     vision_modules = ("vision_model",)
+    caption_prompt = "What is in the picture?"
 
     def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
         super().__init__(model, processor, settings)

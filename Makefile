@@ -1,0 +1,69 @@
+# make sft; make ppo; make eval TASK=scienceqa
+# CONFIG is a preset or a YAML file. ARGS passes anything else on, such as ARGS="--set ppo.epochs=4".
+CONFIG ?= small
+RUN ?= runs/$(basename $(notdir $(CONFIG)))
+PYTHON ?= python3
+BIN := .venv/bin
+# For several GPUs: LAUNCH=".venv/bin/torchrun --nproc-per-node 8"
+LAUNCH ?= $(BIN)/python
+
+flag = $(if $($(2)),--$(1) "$($(2))")
+COMMON = $(call flag,data,DATA) $(call flag,society,SOCIETY) $(call flag,limit,LIMIT) $(ARGS)
+# A run that exists, or the one it starts from, knows its config; a CONFIG that you type always wins.
+KNOWN = $(and $(filter file,$(origin CONFIG)),$(or $(FROM),$(wildcard $(RUN)/run.json)))
+TRAIN = $(if $(KNOWN),,--config "$(CONFIG)") --out "$(RUN)" $(call flag,from,FROM) $(call flag,task,TASK) $(COMMON)
+MODELS = $(if $(or $(wildcard $(RUN)/run.json),$(filter-out file,$(origin RUN))),--run "$(RUN)",--config "$(CONFIG)")
+READY := .venv/.installed
+DEV := .venv/.installed-dev
+
+.PHONY: demo prep sft ppo eval test test-real lint ablation bench study presets
+
+demo: $(READY)
+	@echo "The demo builds two tiny models from configs. CONFIG=paper, for sft, ppo and eval, is Vicuna-7B with BLIP-2."
+	$(BIN)/immo demo $(if $(filter file,$(origin RUN)),,--out "$(RUN)") $(ARGS)
+
+prep: presets
+	$(LAUNCH) data_prep/prepare.py $(TRAIN)
+
+sft: presets
+	$(LAUNCH) train/sft.py $(TRAIN)
+
+ppo: presets
+	$(LAUNCH) train/ppo.py $(TRAIN)
+
+eval: presets
+	$(LAUNCH) eval/evaluate.py $(MODELS) --task "$(or $(TASK),$(if $(filter tiny,$(CONFIG)),shapes,scienceqa))" $(COMMON)
+
+presets: $(READY) $(if $(filter paper,$(CONFIG)),.venv/.installed-quantize)
+	@echo "CONFIG=small (the default) is SmolLM2 with SmolVLM; CONFIG=paper is Vicuna-7B with BLIP-2."
+
+test: $(DEV)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-real: $(DEV)
+	$(BIN)/pytest -q -m real $(ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+ablation: $(DEV)
+	$(BIN)/python -m benchmarks.ablation $(ARGS)
+
+bench: $(DEV)
+	$(BIN)/python -m benchmarks.speed $(call flag,data,DATA) $(ARGS)
+
+study: presets
+	$(BIN)/python -m benchmarks.study --config "$(CONFIG)" $(call flag,data,DATA) $(call flag,limit,LIMIT) $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.installed-%: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@

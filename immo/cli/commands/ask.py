@@ -1,0 +1,59 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from immo.cli import options
+from immo.cli.output import episode_document, print_json, print_text, print_turn
+
+
+def register(app: Typer) -> None:
+    app.command()(ask)
+
+
+def ask(
+    image: Annotated[Path, Argument(metavar="IMAGE")],
+    question: Annotated[str, Argument(metavar="QUESTION")],
+    choices: Annotated[
+        list[str] | None, Option("--choice", metavar="TEXT", help="Once for each choice.")
+    ] = None,
+    society: options.SocietyOption = None,
+    config: options.ConfigOption = None,
+    run: options.RunOption = None,
+    stage: options.StageOption = None,
+    cast: options.CastOption = None,
+    overrides: options.SetOption = None,
+    trust: options.TrustOption = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Ask about one image, and watch the monologue unfold."""
+    from immo.ensemble import open_ensemble
+    from immo.episode import ImageRef, Problem
+    from immo.errors import UserError
+    from immo.images import open_image
+    from immo.runtime import Job
+
+    if not image.is_file():
+        raise UserError(f"There is no image {image}. The order is: immo ask IMAGE QUESTION.")
+    if not question.strip():
+        raise UserError("The question is empty. The order is: immo ask IMAGE QUESTION.")
+    picture = ImageRef(str(image))
+    open_image(picture)
+    changes = options.flags({"society": society})
+    ensemble = open_ensemble(
+        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
+    )
+    job = Job(
+        ensemble.society(),
+        Problem(question, tuple(choices or ()), image=picture),
+        seed=ensemble.config.seed,
+        choose=ensemble.config.eval.choose,
+        on_turn=None if as_json else print_turn,
+    )
+    [episode] = ensemble.play([job])
+    if episode.error:
+        raise UserError(f"The society failed: {episode.error}")
+    if as_json:
+        print_json(episode_document(episode))
+    else:
+        print_text(f"Answer: {episode.answer}", style="bold")

@@ -1,0 +1,65 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from immo.training import objective
+
+VECTORS = json.loads((Path(__file__).parent / "ppo_vectors.json").read_text())
+
+
+def rows(lists):
+    return [torch.tensor(row) for row in lists]
+
+
+@pytest.mark.parametrize("case", VECTORS["cases"])
+def test_ppo_reproduces_trl(case):
+    settings, expected = case["settings"], case["expected"]
+    given = {name: rows(value) for name, value in case["given"].items() if name != "scores"}
+    rewards = [
+        objective.penalised_rewards(score, old, reference, settings["kl_coef"])
+        for score, old, reference in zip(
+            case["given"]["scores"], given["old_logprobs"], given["ref_logprobs"], strict=True
+        )
+    ]
+    advantages = [
+        objective.generalised_advantages(reward, values, settings["gamma"], settings["lam"])
+        for reward, values in zip(rewards, given["old_values"], strict=True)
+    ]
+    returns = [advantage + values for advantage, values in zip(advantages, given["old_values"], strict=True)]
+    whitened = objective.whitened(advantages)
+    flat = {name: torch.cat(value) for name, value in given.items()}
+    policy, clipped = objective.policy_loss(
+        flat["new_logprobs"], flat["old_logprobs"], torch.cat(whitened), settings["cliprange"]
+    )
+    value = objective.value_loss(
+        flat["new_values"], flat["old_values"], torch.cat(returns), settings["cliprange_value"]
+    )
+
+    for got, name in [(rewards, "rewards"), (returns, "returns"), (whitened, "whitened_advantages")]:
+        torch.testing.assert_close(got, rows(expected[name]), atol=1e-5, rtol=0)
+    assert policy.mean().item() == pytest.approx(expected["policy_loss"], abs=1e-6)
+    assert settings["vf_coef"] * value.mean().item() == pytest.approx(
+        expected["value_loss_times_vf_coef"], abs=1e-6
+    )
+    assert clipped.float().mean().item() == pytest.approx(expected["policy_clip_fraction"], abs=1e-6)
+
+
+def test_the_adaptive_kl_coefficient_follows_trl():
+    given = VECTORS["adaptive_kl"]
+    coefficient = given["init_kl_coef"]
+    for kl, expected in given["observed_kl_then_coef"]:
+        coefficient = objective.adapted_kl_coef(
+            coefficient, kl, given["target"], given["batch_size"], given["horizon"]
+        )
+        assert coefficient == pytest.approx(expected, abs=1e-9)
+
+
+def test_group_advantages_are_standard_scores():
+    assert objective.group_advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-3)
+
+
+def test_the_kl_loss_is_zero_at_the_reference_and_positive_on_both_sides():
+    loss = objective.kl_loss(torch.tensor([-1.0, -2.0, -0.5]), torch.tensor([-1.0, -1.0, -1.0]))
+    assert loss.tolist() == pytest.approx([0, 0.71828, 0.10653], abs=1e-5)

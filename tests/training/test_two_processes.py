@@ -1,0 +1,70 @@
+"""Two real processes under torchrun, on gloo, against one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from immo.runs.folder import Run
+from immo.training import pipeline
+from tests import tiny
+from tests.training.runs import QUICK, request, weights
+
+# Problems with and without an image give the ranks uneven turns, and a last batch of one leaves a rank idle.
+SETTINGS = ["ppo.epoch_size=7", "ppo.learning_rate=1e-4"]
+PROGRAM = """
+import json, sys
+from pathlib import Path
+from immo.training import pipeline
+from immo.training.stage import Request
+root, warmed, settings = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
+pipeline.sft(Request(root / "sft", "tiny", overrides=settings))
+for advantage in ("gae", "branch"):
+    pipeline.ppo(Request(root / advantage, "tiny", warmed, overrides=[*settings, f"ppo.advantage={advantage}"]))
+"""
+
+
+def assert_close_runs(two, one, stage):
+    for a, b in zip(Run(two).metrics(), Run(one).metrics(), strict=True):
+        a.pop("sampler_gap", None), b.pop("sampler_gap", None)
+        assert a == pytest.approx(b, rel=5e-3, abs=1e-4)
+    ours, theirs = weights(two / stage), weights(one / stage)
+    # Adam blows up rounding noise where the true gradient is zero, so the mean gap is what can be bounded.
+    assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 2e-6
+
+
+def test_two_ranks_train_as_one_does(warmed, tmp_path):
+    for n in range(4):
+        (tmp_path / f"{n}.png").write_bytes(tiny.IMAGES[n].read())
+    rows = [
+        {"question": f"Name the {n}", "choices": ["red", "blue"], "answer": "red"}
+        | {"image": f"{n % 4}.png" if n % 3 else None, "split": "train" if n < 12 else "val"}
+        for n in range(15)
+    ]
+    (tmp_path / "task.json").write_text(json.dumps(rows))
+    (tmp_path / "program.py").write_text(PROGRAM)
+    settings = [*SETTINGS, f"ppo.task={tmp_path / 'task.json'}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    arguments = [tmp_path / "program.py", tmp_path / "two", warmed, json.dumps([*QUICK, *settings])]
+    done = subprocess.run(
+        [*launcher, "--nproc-per-node", "2", *arguments], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+
+    assert (tmp_path / "two/sft/dialogues.jsonl").read_bytes() == (warmed / "dialogues.jsonl").read_bytes()
+    assert_close_runs(tmp_path / "two/sft", warmed, "sft")
+    for advantage in ("gae", "branch"):
+        pipeline.ppo(request(tmp_path / advantage, *settings, f"ppo.advantage={advantage}", source=warmed))
+        assert_close_runs(tmp_path / "two" / advantage, tmp_path / advantage, "ppo")
+
+
+def test_a_world_size_without_a_group_is_refused(tmp_path):
+    command = [sys.executable, "-m", "immo", "prep", "--config", "tiny", "--out", tmp_path]
+    done = subprocess.run(
+        command, env=os.environ | {"WORLD_SIZE": "2"}, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 2
+    assert "WORLD_SIZE is 2" in done.stderr

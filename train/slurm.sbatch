@@ -1,0 +1,17 @@
+#!/bin/bash
+# sbatch train/slurm.sbatch train/ppo.py --config paper --out runs/paper
+# A requeued job resumes from the last checkpoint. The run folder must be on a shared disk.
+#SBATCH --job-name=immo
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --time=12:00:00
+#SBATCH --requeue
+set -euo pipefail
+
+head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+srun .venv/bin/torchrun \
+    --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
+    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head_node:29500" \
+    "$@"
