@@ -37,6 +37,8 @@ class BuildSettings(Settings):
 
 
 class MemberSettings(Settings):
+    kind: Literal["language", "painter", "designer", "clip", "simulator"] = "language"
+    """What `model` is: a language model, with or without vision, or one of the frozen makers."""
     model: str | None = None
     """A Hub name or a folder; with `endpoint`, the name that the server knows."""
     build: BuildSettings | None = None
@@ -54,7 +56,7 @@ class MemberSettings(Settings):
     society: str | None = None
     """The member is a whole society."""
     settings: dict[str, Any] = {}  # noqa: RUF012
-    """With `society`: its settings."""
+    """With `society` or `kind`: its settings."""
     cast: dict[str, str | list[str]] = {}  # noqa: RUF012
     """With `society`: its cast."""
 
@@ -92,6 +94,10 @@ class MemberSettings(Settings):
         sources = [name for name in ("model", "build", "run", "person", "society") if getattr(self, name)]
         if len(sources) != 1:
             raise ValueError(f"Give exactly one of model, build, run, person or society; found {sources}.")
+        if self.kind != "language" and not self.model:
+            raise ValueError(f"A {self.kind} needs `model`.")
+        if self.endpoint and self.kind not in ("language", "painter"):
+            raise ValueError(f"A {self.kind} cannot be an endpoint. Remove `endpoint`.")
         if self.endpoint and not self.model:
             raise ValueError("An endpoint needs `model`: the name that the server knows.")
         if self.quantize and (self.lora is None or self.build):
@@ -104,7 +110,7 @@ class MemberSettings(Settings):
 
     @property
     def is_local(self) -> bool:
-        return bool(self.build or (self.model and not self.endpoint))
+        return self.kind == "language" and bool(self.build or (self.model and not self.endpoint))
 
     @property
     def label(self) -> str:

@@ -1,0 +1,62 @@
+"""What the larger societies have in common."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from immo.episode import Problem
+from immo.errors import UserError
+from immo.runtime import Job, Role, Runtime, Society
+from immo.societies import SocietyFunction
+from immo.societies.hooks import Played
+
+
+def seats(panel: Sequence[Role], count: int) -> list[Role]:
+    """`count` roles, however many members the cast lists. Those members take the seats in turn."""
+    whole = replace(panel[0], path=panel[0].path.rpartition("/")[0])
+    return [whole / seat for seat in range(count)]
+
+
+def required(role: Role | None, name: str, model: str) -> Role:
+    """A role that no language model can play."""
+    if role is None:
+        raise UserError(
+            f"This society needs a {name}. Add --set 'members.{name}={{kind: {name}, model: {model}}}'."
+        )
+    return role
+
+
+def subject_of(problem: Problem) -> str:
+    if not problem.question.strip():
+        raise UserError("The input is empty. Say what you want in a few words.")
+    return problem.question.strip()
+
+
+def baseline(played: Played, function: SocietyFunction) -> str:
+    """What another function makes of the same problem, with the same cast."""
+    job = Job(Society(function, cast=played.society.cast), played.episode.problem)
+    [episode] = Runtime(played.members).run([job])
+    if episode.answer is None:
+        raise UserError(f"The baseline failed: {episode.error}")
+    return episode.answer
+
+
+@dataclass
+class Fallbacks:
+    """Counts the replies that could not be used, in the episode's note `fallbacks`."""
+
+    role: Role
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.role.note("fallbacks", {})
+
+    def count(self, what: str) -> None:
+        self.counts[what] += 1
+        self.role.note("fallbacks", dict(self.counts))
+
+    def text_or(self, reply: str, default: str, what: str) -> str:
+        if not any(character.isalnum() for character in reply):
+            self.count(what)
+            return default
+        return " ".join(reply.split())
