@@ -1,0 +1,107 @@
+"""`immo economy`."""
+
+import random
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from immo.cli.commands.society import OutOption
+from immo.cli.options import (
+    CastOption,
+    ConfigOption,
+    DataOption,
+    JsonOption,
+    LimitOption,
+    QuestionOption,
+    RunOption,
+    SetOption,
+    StageOption,
+    TaskOption,
+    TrustOption,
+    flags,
+)
+from immo.cli.output import print_json, print_table
+from immo.ensemble import open_ensemble
+from immo.errors import UserError, import_extra
+from immo.market.plot import plot
+from immo.market.town import SIDES, Rules, Town
+from immo.playing import TRANSCRIPT, new_folder
+from immo.runs.files import append_lines, write_json
+from immo.runs.transcripts import episode_to_json
+from immo.tasks import load_for_training
+from immo.tasks.splits import sample
+from immo.terminal import progress, say
+
+VERSION = 1
+_USUAL = Rules()
+
+
+def register(app: typer.Typer) -> None:
+    app.command("economy")(economy)
+
+
+def economy(
+    task: TaskOption = "shapes",
+    data: DataOption = None,
+    question: QuestionOption = None,
+    limit: LimitOption = 320,
+    day: Annotated[int, Option("--day", min=1, metavar="N", help="Questions a day.")] = _USUAL.day,
+    rent: Annotated[
+        int, Option("--rent", min=0, metavar="COINS", help="Each trader's, daily.")
+    ] = _USUAL.rent,
+    endowment: Annotated[
+        int, Option("--endowment", min=1, metavar="COINS", help="A new purse. With twice this, one spawns.")
+    ] = _USUAL.endowment,
+    out: OutOption = None,
+    config: ConfigOption = None,
+    run: RunOption = None,
+    stage: StageOption = None,
+    cast: CastOption = None,
+    overrides: SetOption = None,
+    trust: TrustOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Let buyers and sellers of answers live off a task, and compare them with the same cast unpaid."""
+    import_extra("matplotlib", "plot")
+    changes = flags({"data.path": data, "data.question": question})
+    ensemble = open_ensemble(
+        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
+    )
+    society, seed, rules = ensemble.society("economy"), ensemble.config.seed, Rules(day, rent, endowment)
+    # The market selects members by their answers, so it is kept away from the reported split.
+    examples = list(
+        sample(load_for_training(task or "shapes", ensemble.config.data)[0].examples, limit, seed)
+    )
+    random.Random(seed).shuffle(examples)
+    folder = new_folder(society, out).absolute()
+
+    runs: dict[str, list[dict[str, Any]]] = {"market": [], "no market": []}
+    for name, days in runs.items():
+        with progress(name, len(examples)) as advance:
+            for figures, episodes in Town(ensemble, society, rules, name == "market", seed).days(examples):
+                append_lines(folder / TRANSCRIPT, [episode_to_json(episode, folder) for episode in episodes])
+                if not days and all(episode.error for episode in episodes):
+                    raise UserError(f"Every question of the first day failed. {episodes[0].error}")
+                days.append(figures)
+                write_json(
+                    folder / "economy.json", {"version": VERSION, "rules": asdict(rules), "days": runs}
+                )
+                advance(len(episodes))
+    plot({name: [days] for name, days in runs.items()}, folder / "economy.png")
+    say(f"Daily figures, their plot and the transcripts are in {folder}.")
+
+    accuracy = {name: sum(day["right"] for day in days) / len(examples) for name, days in runs.items()}
+    last = runs["market"][-1]
+    events = sum((Counter(day["events"]) for day in runs["market"]), Counter[str]())
+    if as_json:
+        purses = {side: last[side] for side in SIDES}
+        return print_json({"n": len(examples), "accuracy": accuracy, "events": events, **purses})
+    print_table(("", "n", "accuracy"), [(name, len(examples), f"{a:.1%}") for name, a in accuracy.items()])
+    print_table(
+        ("side", "member", "traders", "coins"),
+        [(side, name, *purse.values()) for side in SIDES for name, purse in last[side].items()],
+    )
+    print_table(("event", "count"), events.most_common())
