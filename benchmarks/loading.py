@@ -97,7 +97,7 @@ def load(name: str, folder: Path) -> tuple[int, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--rows", nargs="+", type=int, default=[50_000, 150_000, 500_000])
+    parser.add_argument("--rows", nargs="+", type=int, default=[50_000, 500_000])
     arguments = parser.parse_args()
     print("| format | rows | CPU s | µs a row | peak MB |\n|---|--:|--:|--:|--:|")
     fresh = ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1)
