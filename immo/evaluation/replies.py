@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from immo.episode import Problem
 from immo.errors import UserError
 from immo.evaluation.outcomes import outcome_of_reply, summarize_replies
 from immo.runs.files import Record
@@ -14,7 +15,7 @@ _FAULTS_SHOWN = 20
 
 def read_replies(path: Path, task: Task) -> dict[str, str | None]:
     """From lines of {"id", "reply"}. All bad lines are reported together."""
-    ids = {example.id for example in task.examples}
+    problems = {example.id: example.problem for example in task.examples}
     replies: dict[str, str | None] = {}
     faults = []
     for where, record in read_records(path):
@@ -25,8 +26,12 @@ def read_replies(path: Path, task: Task) -> dict[str, str | None]:
             faults.append(
                 f"{where}: the reply is not text. Write the choice or its letter in quotes, or null."
             )
-        elif id not in ids:
+        elif id not in problems:
             faults.append(f"{where}: {task.name} ({task.split}) has no id {id!r}. Check --task and --split.")
+        elif _posed_otherwise(record, problems[id]):
+            faults.append(
+                f"{where}: {id!r} had another question or choices. Give the eval's data and settings."
+            )
         elif id in replies:
             faults.append(f"{where}: a second reply for {id!r}. Keep one.")
         else:
@@ -37,6 +42,12 @@ def read_replies(path: Path, task: Task) -> dict[str, str | None]:
     if not replies:
         raise UserError(f'{path} holds no replies. Write one {{"id": ..., "reply": ...}} on each line.')
     return replies
+
+
+def _posed_otherwise(record: Record, problem: Problem) -> bool:
+    """Only immo's own transcripts say what was asked in a form that can be checked."""
+    posed = (record.get("question"), record.get("choices"))
+    return {"version", "turns"} <= record.keys() and posed != (problem.question, list(problem.choices))
 
 
 def score(task: Task, replies: Replies) -> Record:

@@ -98,6 +98,13 @@ def test_score_gives_what_eval_gave(cli, table, loads):
     assert scored["accuracy"] == pytest.approx(1 / 3)
 
 
+def test_score_refuses_transcripts_of_other_problems_with_the_same_ids(cli, table, loads):
+    cli("eval", "--task", table, "--out", "eval")
+    Path(table).write_text(Path(table).read_text().replace("number 3", "number three"))
+    outcome = cli("score", "eval", "--task", table)
+    assert outcome.code == 2 and "line 4: 'p3' had another question" in outcome.err
+
+
 def test_score_counts_what_is_unparsed_failed_and_missing(cli, table):
     replies = {"p0": "The answer is **A**.", "p1": "blue", "p2": "Hard to tell.", "p3": None}
     write_lines("replies.jsonl", ({"id": id, "reply": reply} for id, reply in replies.items()))
