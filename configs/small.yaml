@@ -6,10 +6,16 @@ members:
   observer:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
     max_new_tokens: 24
+  blip:  # A second opinion for societies with several vision members. It loads only if it speaks.
+    model: Salesforce/blip-vqa-base
+    max_new_tokens: 12
   teacher:
     model: HuggingFaceTB/SmolLM2-1.7B-Instruct
     dtype: bfloat16
     max_new_tokens: 24
+
+cast:
+  vision: [observer, blip]
 
 societies:
   observer-alone: {letters: true}

@@ -5,7 +5,7 @@ members:
       family: llama
       words: &words >-
         red green blue yellow circle square triangle cross color shape
-        northwest northeast southwest southeast first second third fourth
+        northwest northeast southwest southeast cherry lime sky lemon ball box tent plus
         What is the one Name and three more The Describe picture in sentence
         Context Picture Problem Choices Question Answer Observer Ask observer Now solve problem Ready |
         observers Observers Sum up what known Summary
@@ -16,7 +16,7 @@ members:
     build: {family: blip2-opt, words: *words}
     lora: null
     train_vision: true
-    max_new_tokens: 10
+    max_new_tokens: 4  # Too few to describe the scene, so the caption can never be enough.
     batch_size: 256
 
 societies:
@@ -48,10 +48,12 @@ ppo:
   batch_size: 128
   num_ppo_epochs: 1
   num_mini_batches: 2
-  learning_rate: 5.0e-4
+  learning_rate: {observer: 3.0e-4, reasoner: 1.0e-3}
+  anneal: true
+  value_rate_scale: 5
   kl_coef: 0.005
   micro_batch_tokens: 8192
-  validation_size: 300
+  validation_size: 256
 
 eval:
   width: 256

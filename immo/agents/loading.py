@@ -11,6 +11,7 @@ import transformers as hf
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import nn
 
+from immo.agents.attention import attend_without_repeating
 from immo.agents.building import build
 from immo.agents.cpu_linear import speed_up_frozen_linears
 from immo.agents.families import Family, family_of
@@ -70,6 +71,10 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
             settings.lora is None and (settings.train_vision or not family.is_vision(name))
         )
     _zero_dropout(model)
+    for module in model.modules():
+        # On its first use without gradients, a 4-bit layer would repack itself into a form that has none.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     # Sampling is ours, so inherited top_k, penalties and the like go. Vicuna's would also fail to save.
     family.end_ids  # noqa: B018
     if hasattr(model, "generation_config"):
@@ -81,6 +86,7 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
+        attend_without_repeating(family.text_config)
         speed_up_frozen_linears(model)
     model.eval()
     return family

@@ -1,7 +1,7 @@
 """A generated world of four coloured shapes, where the caption is not enough and two questions are.
 
-`shapes-source` is the warm-up task. `shapes` is wider for both members: its questions may also name
-places by reading order, and its scenes may also be drawn in outline. Neither occurs in the warm-up.
+`shapes-source` is the warm-up task. `shapes` is wider for both members: its choices may also be things
+of that colour or shape ("cherry" for red), and its scenes may also be drawn in outline.
 """
 
 import io
@@ -22,13 +22,15 @@ from immo.tasks.example import Example
 COLORS = {"red": (230, 40, 40), "green": (40, 200, 70), "blue": (50, 90, 240), "yellow": (240, 220, 40)}
 SHAPES = ("circle", "square", "triangle", "cross")
 PLACES = ("northwest", "northeast", "southwest", "southeast")
-ORDINALS = ("first", "second", "third", "fourth")
+THINGS = dict(
+    zip((*COLORS, *SHAPES), ("cherry", "lime", "sky", "lemon", "ball", "box", "tent", "plus"), strict=True)
+)
 VALUES = {"color": tuple(COLORS), "shape": SHAPES}
-SIZES = {"train": 40_000, "val": 2_000, "test": 2_000}
+SIZES = {"train": 16_000, "val": 2_000, "test": 2_000}
 
 _CELL = 16
 _OUTLINED_SHARE = 0.5
-_ORDINAL_SHARE = 0.3
+_THINGS_SHARE = 0.4
 _SUBQUESTION = re.compile(rf"What (color|shape) is the ({'|'.join(PLACES)}) one\?")
 
 
@@ -46,7 +48,7 @@ class Scene:
 
     @property
     def caption(self) -> str:
-        return f"A {self.colors[0]} {self.shapes[0]} and three more."
+        return f"A {self.colors[0]} {self.shapes[0]}."
 
     @property
     def description(self) -> str:
@@ -76,7 +78,7 @@ def subquestion(attribute: str, place: int) -> str:
 def subquestions(question: str) -> list[str]:
     """The two that settle a problem."""
     named = re.findall(r"the (\w+) (color|shape)", question)
-    return [subquestion(attribute, (*PLACES, *ORDINALS).index(place) % 4) for place, attribute in named]
+    return [subquestion(attribute, PLACES.index(place)) for place, attribute in named]
 
 
 def examples(name: str, split: str) -> Sequence[Example]:
@@ -105,12 +107,13 @@ class _Generated(Sequence[Example]):
         return _example(self.name, self.split, range(len(self))[index])
 
 
+@lru_cache(maxsize=2**16)
 def _example(name: str, split: str, index: int) -> Example:
     rng = random.Random(derive_seed(name, split, index))
     wide = name == "shapes"
     places = rng.sample(range(4), 2)
-    by_order = [wide and rng.random() < _ORDINAL_SHARE for _ in places]
-    first, second = (ORDINALS[p] if o else PLACES[p] for p, o in zip(places, by_order, strict=True))
+    first, second = (PLACES[place] for place in places)
+    names = THINGS if wide and rng.random() < _THINGS_SHARE else {}
     attributes = [rng.choice(list(VALUES)), rng.choice(list(VALUES))]
     scene = _scene(rng, split, outlined=wide and rng.random() < _OUTLINED_SHARE)
     looks = list(zip(attributes, places, strict=True))
@@ -121,15 +124,16 @@ def _example(name: str, split: str, index: int) -> Example:
         [fact, rng.choice([value for value in VALUES[attribute] if value != fact])]
         for fact, attribute in zip(facts, attributes, strict=True)
     ]
-    choices = [f"{a} {b}" for a in parts[0] for b in parts[1]]
+    choices = [f"{names.get(a, a)} {names.get(b, b)}" for a in parts[0] for b in parts[1]]
+    answer = choices[0]
     rng.shuffle(choices)
     question = f"Name the {first} {attributes[0]} and the {second} {attributes[1]}."
     return Example(
         id=f"{split}-{index}",
         problem=Problem(question, tuple(choices), image=scene.image),
-        answer=" ".join(facts),
+        answer=answer,
         rationales=() if wide else tuple(f"The {PLACES[p]} {a} is {scene.value(a, p)}." for a, p in looks),
-        groups=("outlined" if scene.outlined else "filled", "by order" if any(by_order) else "by compass"),
+        groups=("outlined" if scene.outlined else "filled", "things" if names else "plain"),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from immo.ensemble import Ensemble
 from immo.episode import Turn
 from immo.errors import UserError
 from immo.terminal import say
-from immo.training.settings import UpdateSettings, for_member
+from immo.training.settings import PpoSettings, UpdateSettings, for_member
 
 
 class HasTurns(Protocol):
@@ -38,19 +38,19 @@ def trainable_members(ensemble: Ensemble, wanted: Sequence[str] | None, speakers
 
 
 class Learner:
-    def __init__(
-        self, ensemble: Ensemble, name: str, settings: UpdateSettings, value_head: bool = False
-    ) -> None:
+    def __init__(self, ensemble: Ensemble, name: str, settings: UpdateSettings) -> None:
         agent = ensemble[name]
         assert isinstance(agent, LocalAgent)
         self.agent, self._settings = agent, settings
         self._micro_batch_tokens = settings.micro_batch_tokens
         self.learning_rate = for_member(settings.learning_rate, name)
         self.parameters = agent.trainable()
-        if value_head:
+        groups: list[dict[str, Any]] = [{"params": list(self.parameters.values()), "scale": 1.0}]
+        if isinstance(settings, PpoSettings) and settings.advantage == "gae":
             width = agent.family.language_model.get_output_embeddings().in_features
             self.parameters["value_head"] = nn.Parameter(torch.zeros(width + 1, device=agent.family.device))
-        self._optimizer = torch.optim.Adam(self.parameters.values(), self.learning_rate, fused=True)
+            groups.append({"params": [self.parameters["value_head"]], "scale": settings.value_rate_scale})
+        self._optimizer = torch.optim.Adam(groups, self.learning_rate, fused=True)
 
     def values(self, hidden_ND: Tensor) -> Tensor:
         head = self.parameters["value_head"]
@@ -90,7 +90,8 @@ class Learner:
         flat *= min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
         for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = gradient.view_as(parameter).to(parameter.dtype)
-        self._optimizer.param_groups[0]["lr"] = self.learning_rate * rate_scale
+        for group in self._optimizer.param_groups:
+            group["lr"] = self.learning_rate * rate_scale * group["scale"]
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.agent.forget_prefixes()

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from immo.episode import Call, Reply
+from immo.errors import UserError
 from immo.societies.prompting import READY
 from immo.tasks import Example, shapes
 
 Exchange = tuple[str, str]
 
 # From questions alone, an Observer built from scratch often never learns to tell places apart. So some
-# captions describe the whole scene: fewer than half, so that its greedy caption stays the short one.
+# captions describe the whole scene. In a rollout, its reply limit cuts such a caption short.
 _DESCRIBED_PERCENT = 35
 
 
@@ -55,10 +57,15 @@ class LessonScript:
         return None
 
 
-def lesson_by_rules(example: Example) -> Lesson:
+def lesson_by_rules(example: Example, turns: int, may_stop: bool) -> Lesson:
     """For the shapes world. It asks about what the problem names, and answers from the scene."""
-    assert example.problem.image
+    if not example.problem.image:
+        raise UserError("The teacher `rules` knows only the shapes world. Set prep.teacher to a member.")
     scene = shapes.scene_of(example.problem.image)
     questions = shapes.subquestions(example.problem.question)
+    if may_stop:  # The caption tells the first place.
+        questions = [question for question in questions if shapes.PLACES[0] not in question]
+    else:
+        questions = list(islice(cycle(questions), turns))
     caption = scene.description if scene.jitter % 100 < _DESCRIBED_PERCENT else scene.caption
-    return Lesson(tuple((question, scene.truth(question) or "") for question in questions), caption)
+    return Lesson(tuple((question, scene.truth(question) or "") for question in questions[:turns]), caption)

@@ -55,9 +55,7 @@ def reinforce(stage: Stage) -> Record:
         validation, examples=sample(validation.examples, settings.validation_size, config.seed)
     )
 
-    calls = rehearse(
-        ensemble, ensemble.society(), next((e for e in examples if e.problem.image), examples[0])
-    )
+    calls = rehearse(ensemble, next((e for e in examples if e.problem.image), examples[0]).problem)
     names = trainable_members(ensemble, settings.members, [call.member for call in calls])
     if settings.epochs < len(names):
         raise UserError(
@@ -93,8 +91,7 @@ def _epoch_of(examples: Sequence[Example], images_only: bool, stage: Stage, epoc
 class _Trainer:
     def __init__(self, stage: Stage, names: Sequence[str], reward: Reward) -> None:
         self._stage, self._settings, self._reward = stage, stage.config.ppo, reward
-        with_critic = self._settings.advantage == "gae"
-        self._learners = {name: Learner(stage.ensemble, name, self._settings, with_critic) for name in names}
+        self._learners = {name: Learner(stage.ensemble, name, self._settings) for name in names}
         # The member once more, as PPO found it. With LoRA that is a second adapter on the same base.
         self._references = {name: LocalAgent(name, *stage.ensemble.resolve(name)) for name in names}
         self._checkpoints = Checkpoints(stage)

@@ -58,6 +58,7 @@ class _Preparation:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._ensemble, self._settings = stage, stage.ensemble, stage.config.prep
         self._lessons_file, self._seed = stage.run.path / "lessons.jsonl", stage.config.seed
+        self._may_stop = bool(stage.ensemble.society().settings.get("early_answer"))
 
     def rejections(self) -> dict[str, str]:
         return {r["id"]: r["rejected"] for r in read_lines(self._lessons_file, VERSION) if r["rejected"]}
@@ -155,7 +156,7 @@ class _Preparation:
         untaught = []
         for example in examples:
             if self._settings.teacher == RULES:
-                lesson, teacher = lesson_by_rules(example), RULES
+                lesson, teacher = lesson_by_rules(example, self._settings.turns, self._may_stop), RULES
             elif example.id in lessons:
                 lesson = Lesson(tuple(map(tuple, lessons[example.id]["exchanges"])))
                 teacher = self._stage.config.members[self._settings.teacher].label
@@ -180,9 +181,13 @@ class _Preparation:
 
     def _scripted(self, taught: dict[str, tuple[Example, Lesson, str]]) -> Iterator[Record]:
         society = self._ensemble.society()
-        may_stop = bool(society.settings.get("early_answer"))
         jobs = [
-            Job(society, e.problem, id, script=scripted(self._ensemble, LessonScript(lesson, e, may_stop)))
+            Job(
+                society,
+                e.problem,
+                id,
+                script=scripted(self._ensemble, LessonScript(lesson, e, self._may_stop)),
+            )
             for id, (e, lesson, _) in taught.items()
         ]
         for episode in self._ensemble.play(jobs):

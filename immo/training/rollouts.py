@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from immo.ensemble import Ensemble
-from immo.episode import Call, Episode, Reply, Turn
-from immo.runtime import Job, Script, Society
+from immo.episode import Call, Episode, Problem, Reply, Turn
+from immo.runtime import Job, Script
 from immo.seeding import derive_seed
 from immo.tasks import Example
 from immo.training.dialogues import scripted
@@ -35,13 +35,13 @@ class Trajectory:
     reward: float
 
 
-def rehearse(ensemble: Ensemble, society: Society, example: Example) -> list[Call]:
+def rehearse(ensemble: Ensemble, problem: Problem) -> list[Call]:
     """The calls that the society makes, found with made-up replies. Loads no model."""
 
     def make_up(call: Call) -> Reply:
         return Reply(call.choices[0] if call.choices else "What is there?")
 
-    [episode] = ensemble.play([Job(society, example.problem, script=scripted(ensemble, make_up))])
+    [episode] = ensemble.play([Job(ensemble.society(), problem, script=scripted(ensemble, make_up))])
     return [turn.call for turn in episode.turns]
 
 

@@ -2,10 +2,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from immo.errors import UserError
 from immo.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
+ByMember = Annotated[dict[str, PositiveFloat], Field(min_length=1)]
 
 
 class PrepSettings(Settings):
@@ -41,16 +41,15 @@ class CheckpointSettings(Settings):
 
 
 def for_member(value: float | dict[str, float], member: str) -> float:
-    if isinstance(value, dict) and member not in value:
-        raise UserError(f"{value} has no entry for {member}. Add one, or give one number for all members.")
-    return value[member] if isinstance(value, dict) else value
+    """One number for all, or one by name. A member that is not named gets the smallest."""
+    return value.get(member, min(value.values())) if isinstance(value, dict) else value
 
 
 class UpdateSettings(Settings):
     members: list[str] | None = None
     """Who trains, in this order. Default: every local member that speaks, in order of first speaking."""
-    learning_rate: PositiveFloat | dict[str, PositiveFloat] = 1e-4
-    """One rate, or one for each member."""
+    learning_rate: PositiveFloat | ByMember = 1e-4
+    """One rate, or one by member (those not named get the smallest)."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
     micro_batch_tokens: PositiveInt = 2048
@@ -62,8 +61,8 @@ class SftSettings(UpdateSettings):
     """Your own dialogues file, in place of the run's."""
     limit: PositiveInt | None = None
     """Take a seeded sample of this many dialogues."""
-    epochs: PositiveFloat | dict[str, PositiveFloat] = 1.0
-    """Passes over the dialogues: one number, or one for each member."""
+    epochs: PositiveFloat | ByMember = 1.0
+    """Passes over the dialogues: one number, or one by member (those not named get the smallest)."""
     batch_size: PositiveInt = 16
     """Dialogues in one optimizer step."""
     warmup_steps: NonNegativeInt = 10
@@ -111,6 +110,8 @@ class PpoSettings(UpdateSettings):
     """How far a value may leave its old estimate."""
     vf_coef: NonNegativeFloat = 0.1
     """The weight of the value loss."""
+    value_rate_scale: PositiveFloat = 1.0
+    """The value head's learning rate, as a multiple of its member's. The head starts from nothing."""
     kl_coef: NonNegativeFloat = 0.05
     """The weight of the KL against the member's SFT weights; with `kl_target`, its starting value."""
     kl_target: PositiveFloat | None = None

@@ -111,7 +111,7 @@ def test_an_update_makes_rewarded_replies_likelier(warmed, advantage):
     ensemble, groups = rollouts(warmed, "reasoner", f"ppo.advantage={advantage}", "ppo.learning_rate=1e-4")
     unrewarded = trajectories_of(groups, "reasoner", exact_match, 0)
     trajectories = [replace(t, reward=float(at % 2)) for at, t in enumerate(unrewarded)]
-    learner = Learner(ensemble, "reasoner", ensemble.config.ppo, advantage == "gae")
+    learner = Learner(ensemble, "reasoner", ensemble.config.ppo)
     reference = local.LocalAgent("reference", *ensemble.resolve("reasoner"))
 
     @torch.no_grad()
