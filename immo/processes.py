@@ -35,7 +35,7 @@ def accelerator() -> Any:
     if group.num_processes != world_size():
         raise UserError(
             f"WORLD_SIZE is {world_size()}, but {group.num_processes} process(es) joined the group. "
-            "Start with `torchrun --nproc-per-node N -m immo ...`, or unset WORLD_SIZE."
+            "Start with `torchrun --nproc-per-node N -m -- immo ...`, or unset WORLD_SIZE."
         )
     return group
 

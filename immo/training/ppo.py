@@ -51,9 +51,8 @@ def reinforce(stage: Stage) -> Record:
     reward = find_reward(ensemble.vouch_for(settings.reward))
     task, validation = load_for_training(settings.task, config.data)
     examples = sample(task.examples, settings.limit, config.seed)
-    validation = replace(
-        validation, examples=sample(validation.examples, settings.validation_size, config.seed)
-    )
+    size = min(settings.validation_size, settings.limit or settings.validation_size)
+    validation = replace(validation, examples=sample(validation.examples, size, config.seed))
 
     calls = rehearse(ensemble, next((e for e in examples if e.problem.image), examples[0]).problem)
     names = trainable_members(ensemble, settings.members, [call.member for call in calls])

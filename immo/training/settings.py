@@ -125,7 +125,7 @@ class PpoSettings(UpdateSettings):
     question_cost: NonNegativeFloat = 0.0
     """Taken from the reward for each question asked."""
     validation_size: NonNegativeInt = 256
-    """Validation problems scored after each epoch, to keep the best weights. 0 keeps the last."""
+    """Problems (at most `limit`) validated after each epoch, to keep the best weights. 0 keeps the last."""
 
     @model_validator(mode="after")
     def _mini_batches_fit(self) -> Self:

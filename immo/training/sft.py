@@ -13,6 +13,7 @@ import torch
 from immo import processes
 from immo.episode import Turn
 from immo.errors import UserError
+from immo.images import image_digest
 from immo.runs.files import Record
 from immo.seeding import derive_seed
 from immo.tasks.splits import hold_out, sample
@@ -61,7 +62,7 @@ def fine_tune(stage: Stage) -> Record:
 
 def _source_of(replayed: Replayed) -> str:
     dialogue = replayed[0]
-    return dialogue.problem.image.source if dialogue.problem.image else dialogue.id
+    return image_digest(dialogue.problem.image) if dialogue.problem.image else dialogue.id
 
 
 class _Trainer:
