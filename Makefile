@@ -16,7 +16,7 @@ MODELS = $(if $(or $(wildcard $(RUN)/run.json),$(filter-out file,$(origin RUN)))
 READY := .venv/.installed
 DEV := .venv/.installed-dev
 
-.PHONY: demo prep sft ppo eval test test-real lint ablation bench study presets
+.PHONY: demo prep sft ppo eval test test-real lint ablation bench presets
 
 demo: $(READY)
 	@echo "The demo builds two tiny models from configs. CONFIG=paper, for sft, ppo and eval, is Vicuna-7B with BLIP-2."
@@ -53,9 +53,6 @@ ablation: $(DEV)
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.speed $(call flag,data,DATA) $(ARGS)
-
-study: presets
-	$(BIN)/python -m benchmarks.study --config "$(CONFIG)" $(call flag,data,DATA) $(call flag,limit,LIMIT) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -126,7 +126,7 @@ def _blip2(settings: BuildSettings, tokenizer: Any) -> tuple[Any, Any]:
 
 @torch.no_grad()
 def _aim_queries_at_patches(model: Any) -> None:
-    """Start each query off attending to one patch. As zeros they are all alike, and slow to tell places apart."""
+    """Each query starts on one patch. As zeros they are all alike, and slow to tell places apart."""
     positions = torch.nn.init.normal_(model.vision_model.embeddings.position_embedding, std=2.0)
     model.query_tokens.copy_(positions[:, 1:] / 2)
     cross = model.qformer.encoder.layer[0].crossattention

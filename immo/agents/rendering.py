@@ -48,7 +48,7 @@ class Renderer:
         most = sum(droppable(call))
         if (least := len(shortened(most).ids)) > limit:
             raise UserError(
-                f"the question and choices alone take {least} tokens, and {call.member} reads at most {limit}. "
+                f"the question and choices alone take {least} tokens; {call.member} reads at most {limit}. "
                 f"Shorten them, or raise members.{call.member}.max_prompt_tokens if the model allows."
             )
         return shortened(bisect_left(range(most), True, key=lambda n: len(shortened(n).ids) <= limit))

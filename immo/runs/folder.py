@@ -55,7 +55,7 @@ class Run:
         return list(read_lines(self.metrics_file, VERSION))
 
     def stage(self, name: str) -> Record:
-        """`settings` that the stage began with, `finished`, and the `members` it trained; empty if not begun."""
+        """The `settings` it began with, `finished`, and the `members` it trained; empty if not begun."""
         return dict(self._index()["stages"].get(name, {})) if self.exists else {}
 
     def latest_stage(self) -> Stage:

@@ -102,7 +102,7 @@ class _Scene:
         return waiting.reply
 
     def _member(self, call: Call) -> str:
-        """By the cast, else the member of the role's name, else by whether the role is first shown an image."""
+        """By the cast, else by the role's name, else by whether the role is first shown an image."""
         if call.role not in self.member_by_role:
             name = call.role.split("/")[0]
             if name not in self.runtime.members:

@@ -70,7 +70,7 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             shutil.rmtree(draft, ignore_errors=True)
             before = self._all()[-1] if self._all() else "the start"
-            return f"Cannot write a checkpoint: {error}. Free some space; the same command falls back to {before}."
+            return f"Cannot write a checkpoint: {error}. Free some space; a rerun falls back to {before}."
         later = [path for path in self._all() if path > final]  # Only torn ones can be.
         for path in later + [path for path in self._all() if path <= final][: -self._settings.keep]:
             shutil.rmtree(path, ignore_errors=True)

@@ -87,7 +87,7 @@ def scripted(ensemble: Ensemble, script: Script) -> Script:
 
 
 def replay(ensemble: Ensemble, dialogues: Iterable[Dialogue]) -> Iterator[tuple[Dialogue, list[Turn]]]:
-    """Each dialogue's turns that get loss, under the prompts that the society really makes. Loads no model."""
+    """Each dialogue's turns that get loss, under the society's real prompts. Loads no model."""
     society = ensemble.society()
     readers = [_Reader(dialogue) for dialogue in dialogues]
     jobs = (

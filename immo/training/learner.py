@@ -67,14 +67,12 @@ class Learner:
                     raise
                 if len(batches) == len(items):
                     raise UserError(
-                        f"{self.agent.name} is out of memory on a single trajectory. "
+                        f"{self.agent.name} is out of memory on one trajectory. "
                         "Set its gradient_checkpointing or quantize, or lower its max_prompt_tokens."
                     ) from error
             self._optimizer.zero_grad()
             self._micro_batch_tokens //= 2
-            say(
-                f"{self.agent.name} ran out of memory; micro-batches are now {self._micro_batch_tokens} tokens."
-            )
+            say(f"{self.agent.name} is out of memory: micro_batch_tokens is {self._micro_batch_tokens}.")
 
     def step(self, tokens: int, rate_scale: float = 1.0) -> float:
         """Apply the gradients of a loss summed over `tokens` tokens on all ranks. Returns their norm."""
@@ -84,7 +82,7 @@ class Learner:
         norm = flat.norm().item()
         if not math.isfinite(norm):
             raise UserError(
-                f"The gradient of {self.agent.name} is {norm}. Training stops, and the last checkpoint is intact. "
+                f"The gradient of {self.agent.name} is {norm}. The last checkpoint is intact. "
                 "Lower the learning rate, or use float32."
             )
         flat *= min(1.0, self._settings.max_grad_norm / (norm + 1e-6))

@@ -15,7 +15,7 @@ from immo.training.stage import Stage
 
 class MetricsLog:
     def __init__(self, stage: Stage, logged: int) -> None:
-        """Keeps the stage's first `logged` lines: later ones came after the checkpoint, and will come again."""
+        """Keeps the stage's first `logged` lines: later ones followed the checkpoint, and will recur."""
         self.logged, self._stage = logged, stage
         self._wandb: Any = None
         if not is_main_process():

@@ -107,6 +107,8 @@ class _Trainer:
 
     def train_epoch(self, member: str, examples: Sequence[Example]) -> None:
         at, settings = self.at, self._settings
+        if not examples:
+            say(f"ppo: no problem has an image, so {member} has nothing to train on.")
         batches = math.ceil(len(examples) / settings.batch_size)
         allowance = 60 * settings.max_minutes / settings.epochs if settings.max_minutes else math.inf
         with progress(
@@ -136,9 +138,7 @@ class _Trainer:
                 val_accuracy=accuracy,
                 generated_tokens=at.generated_tokens,
             )
-            say(
-                f"ppo, epoch {at.epoch + 1}, {member}: {accuracy:.1%} on {len(validation.examples)} validation problems"
-            )
+            say(f"ppo, epoch {at.epoch + 1}, {member}: validation accuracy {accuracy:.1%}")
         all_have_trained = at.epoch + 1 >= len(self._learners)
         if all_have_trained and (accuracy or 0.0) >= (at.best_accuracy or 0.0):
             at.best_epoch, at.best_accuracy = at.epoch, accuracy

@@ -92,7 +92,7 @@ class _Preparation:
         processes.gather(None)
 
     def _chunks(self, label: str, examples: Sequence[Example], done: set[str]) -> Iterator[list[Example]]:
-        """Fixed chunks, each from empty caches, so that a resumed run makes the batches of an unbroken one."""
+        """Fixed chunks, each from empty caches, so that resuming changes no batch."""
         width = self._settings.width
         chunks = [examples[at : at + width] for at in range(0, len(examples), width)]
         left = [

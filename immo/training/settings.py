@@ -97,7 +97,7 @@ class PpoSettings(UpdateSettings):
     frozen_temperature: NonNegativeFloat = 0.0
     """The other members' temperature. 0 is greedy, as in eval."""
     advantage: Literal["gae", "group", "branch"] = "gae"
-    """gae uses a value head; group compares whole rollouts of a problem; branch compares one turn's alternatives."""
+    """gae uses a value head; group compares a problem's rollouts; branch, one turn's alternatives."""
     group_size: Annotated[int, Field(ge=2)] = 4
     """Rollouts of each problem, for group and branch."""
     gamma: Share = 1.0

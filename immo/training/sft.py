@@ -139,9 +139,7 @@ def _rows(learner: Learner, replayed: Sequence[Replayed]) -> list[_Row]:
             rows.append(_Row(own))
             trimmed += any(turn.reply.prompt_trimmed for turn in own)
     if too_long or trimmed:
-        say(
-            f"sft, {learner.agent.name}: {trimmed} dialogues lost old context, and {too_long} cannot fit at all."
-        )
+        say(f"sft, {learner.agent.name}: {trimmed} dialogues lost old context; {too_long} do not fit.")
     return rows
 
 

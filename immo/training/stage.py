@@ -76,8 +76,9 @@ class Stage:
 
     def is_interrupted(self) -> bool:
         """Whether any rank was signalled. All ranks must ask together."""
-        self.interrupted = max(self.interrupted, *processes.gather(self.interrupted))
-        return bool(self.interrupted)
+        if number := max(processes.gather(self.interrupted)):
+            self.interrupted = number
+        return bool(number)
 
     def leave_if_interrupted(self) -> None:
         if self.is_interrupted():
@@ -119,6 +120,8 @@ class Stage:
     def _config_to_store(self, task: Task | None) -> Config:
         """Other stages keep the settings that they ran with."""
         others = [name for name in _MAY_CHANGE if name != self.name and self.run.stage(name)]
+        if "sft" in others and self.name == "ppo":  # Also when inherited: it says what the weights have seen.
+            others.append("prep")
         kept: dict[str, Any] = {name: getattr(self.run.config, name) for name in others}
         if task and self.config.data.question and not self.config.data.choices:
             # Labelled photos: `predict` needs the labels where there are none to read.

@@ -107,7 +107,7 @@ def test_direct_answers_have_no_image_and_no_rationale(tmp_path):
 def test_prep_stops_early_when_few_are_accepted(tmp_path):
     task_file(tmp_path)
     teacher = ScriptedAgent(lambda _: "no")
-    with pytest.raises(UserError, match="Only 0 of 4 .* 4 x wrong number"):
+    with pytest.raises(UserError, match=r"Only 0 of 4 .* 4 x wrong number"):
         prep(tmp_path, {"teacher": teacher}, "prep.patience=4")
     assert len(teacher.calls) == 4 * 3
 

@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(warmed, unbroken, tmp_path, mo
 
     with (
         monkeypatch.context() as patch,
-        pytest.raises(UserError, match="No space.*falls back to .*step-00000001"),
+        pytest.raises(UserError, match=r"No space.*falls back to .*step-00000001"),
     ):
         patch.setattr(checkpoints, "save_file", fill_up)
         pipeline.ppo(request(tmp_path, *LONGER, source=warmed))
@@ -103,7 +103,7 @@ def test_a_full_disk_leaves_the_checkpoint_before(warmed, unbroken, tmp_path, mo
 
 
 def test_changed_settings_are_refused_by_name(warmed, unbroken):
-    with pytest.raises(UserError, match="(?s)ppo.kl_coef: was 0.005, is 0.5.*seed: was 0, is 1"):
+    with pytest.raises(UserError, match=r"(?s)ppo.kl_coef: was 0.005, is 0.5.*seed: was 0, is 1"):
         pipeline.ppo(request(unbroken, *LONGER, "ppo.kl_coef=0.5", "seed=1", source=warmed))
     assert Run(unbroken).config.seed == 0
 

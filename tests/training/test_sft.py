@@ -75,7 +75,7 @@ def test_dialogues_that_do_not_fit_the_society_are_refused(tmp_path):
 def test_bad_lines_are_reported_together(tmp_path):
     lines = [{"question": "a", "turns": [], "image": "gone.png"}, {"questoin": "b", "turns": []}]
     (tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    with pytest.raises(UserError, match="(?s)line 1: there is no image.*line 2.*Did you mean 'question'"):
+    with pytest.raises(UserError, match=r"(?s)line 1: there is no image.*line 2.*Did you mean 'question'"):
         read_dialogues(tmp_path / "own.jsonl")
 
 

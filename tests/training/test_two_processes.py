@@ -23,7 +23,8 @@ from immo.training.stage import Request
 root, warmed, settings = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
 pipeline.sft(Request(root / "sft", "tiny", overrides=settings))
 for advantage in ("gae", "branch"):
-    pipeline.ppo(Request(root / advantage, "tiny", warmed, overrides=[*settings, f"ppo.advantage={advantage}"]))
+    overrides = [*settings, f"ppo.advantage={advantage}"]
+    pipeline.ppo(Request(root / advantage, "tiny", warmed, overrides=overrides))
 """
 
 

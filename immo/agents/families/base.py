@@ -167,7 +167,7 @@ class Family:
     def forward(self, at: tuple[Any, Any], **inputs: Any) -> tuple[Tensor, Tensor]:
         """Hidden states and logits at the (rows, positions) `at`, and nowhere else.
 
-        The states are picked on their way into the head, so whatever a model does around its head still holds.
+        The states are picked on their way into the head, so what a model does around its head still holds.
         """
         picked: list[Tensor] = []
 

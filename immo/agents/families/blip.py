@@ -44,7 +44,7 @@ class Blip2Opt(_Blip):
         return "".join(forms[message.speaker].format(message.text) for message in messages) + "Answer:"
 
     def frame(self, ids: list[int], has_image: bool) -> list[int]:
-        # Counted from the model: a processor without `num_query_tokens` leaves them out, and the image with them.
+        # From the model: a processor without `num_query_tokens` leaves them out, and so the image.
         placeholders: list[int] = [self.image_token_id or 0] * self.model.config.num_query_tokens
         return (placeholders if has_image else []) + super().frame(ids, has_image)
 
