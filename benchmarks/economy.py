@@ -3,6 +3,7 @@
 python benchmarks/economy.py [PLOT.png]
 """
 
+import operator
 import random
 import re
 import sys
@@ -42,10 +43,10 @@ def buyer(dispute_rate):
             return "no" if rng.random() < dispute_rate else "yes"
         heard = re.findall("Observer: (.*)", text)
         if call.kind == "ask":
-            place, attribute = re.findall(r"the (\w+) (color|shape)", text)[len(heard)]
-            return shapes.subquestion(attribute, (shapes.PLACES + shapes.ORDINALS).index(place) % 4)
+            return shapes.subquestions(text)[len(heard)]
+        names = [(word, shapes.THINGS.get(word)) for word in heard]
         choices = rng.sample(call.choices, len(call.choices))
-        return max(choices, key=lambda choice: sum(map(str.__eq__, choice.split(), heard)))
+        return max(choices, key=lambda choice: sum(map(operator.contains, names, choice.split())))
 
     return ScriptedAgent(reply)
 
