@@ -17,8 +17,8 @@ members:
     quantize: 8                       # ours
     lora: {rank: 16, alpha: 32}       # ours
     gradient_checkpointing: true      # ours
-    max_prompt_tokens: 128            # ours
-    batch_size: 32                    # ours
+    max_prompt_tokens: 512            # ours
+    batch_size: 16                    # ours
     kv_cache_mb: 768                  # ours
   teacher:
     model: Qwen/Qwen2.5-7B-Instruct   # ours: open, and needs no key

@@ -23,6 +23,7 @@ societies:
   monologue: &bare {instructions: "", examples: false}
   caption-only: *bare
   blind: *bare
+  economy: *bare
   mindstorm: {instructions: "", examples: false, rounds: 2, summary_tokens: 16}
   caption: {instructions: "", examples: false, rounds: 2}
   debate: {embedder: null, max_tokens: 16}

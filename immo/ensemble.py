@@ -16,6 +16,7 @@ from immo.runs.files import files_digest
 from immo.runs.folder import Run
 from immo.runtime import Cast, Job, Runtime, Society
 from immo.societies import find_society
+from immo.terminal import say
 
 DEFAULT_PRESET = "small"
 # These change how fast or where a member runs, not what it is.
@@ -157,6 +158,8 @@ def open_ensemble(
         for name, path in folder.weights(stage).items()
         if name in stored.members and same_base(stored.members[name], merged.members[name])
     }
+    for name in folder.weights(stage).keys() - weights.keys():
+        say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
     distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, flatten(given).values()))
     return Ensemble(merged, weights, folder, stage, frozenset(distrusted), trust)
 

@@ -37,7 +37,7 @@ class _FrozenLinear:
 
     def __call__(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.is_grad_enabled():
-            return torch.as_tensor(_WithInputGradient.apply(input, self))
+            return torch.as_tensor(_WithInputGradient.apply(input, self))  # type: ignore[no-untyped-call]
         return self.multiply(input)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:

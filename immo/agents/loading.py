@@ -1,5 +1,6 @@
 """From a member's settings to a model on its device."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from immo.agents.cpu_linear import speed_up_frozen_linears
 from immo.agents.families import Family, family_of
 from immo.agents.settings import MemberSettings
 from immo.errors import UserError, import_extra
+from immo.terminal import say
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -102,6 +104,8 @@ def _pretrained(
         options["use_safetensors"] = True
     if settings.quantize:
         import_extra("bitsandbytes", "quantize")
+        # It would remark on a cast at every 8-bit product.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         options["quantization_config"] = hf.BitsAndBytesConfig(
             load_in_4bit=settings.quantize == 4,
             load_in_8bit=settings.quantize == 8,
@@ -112,7 +116,10 @@ def _pretrained(
     reader = hf.AutoProcessor if family.vision_modules else hf.AutoTokenizer
     trust = {"trust_remote_code": settings.trust_remote_code}
     with _explained(source):
-        model = getattr(hf, family.loader).from_pretrained(source, **options, **trust)
+        loader = getattr(hf, family.loader)
+        model, report = loader.from_pretrained(source, output_loading_info=True, **options, **trust)
+        if missing := sorted(report["missing_keys"]):
+            say(f"Warning: {source} lacks {len(missing)} weights, such as {missing[0]}. They are random.")
         return model, reader.from_pretrained(source, **trust)
 
 

@@ -68,10 +68,10 @@ class Renderer:
 
     def _render(self, call: Call, messages: Sequence[Message], trimmed: bool) -> Prompt:
         has_image = call.image is not None
-        if call.kind == "caption" and self._family.caption_prompt:
-            messages = [Message("user", self._family.caption_prompt)]
         text = self._family.render([Message(m.speaker, self._defused(m.text)) for m in messages], has_image)
-        if call.start:
+        if call.kind == "caption" and self._family.caption_prompt:
+            text = self._family.caption_prompt
+        elif call.start:
             text += ("" if text[-1:].isspace() else " ") + self._defused(call.start)
         ids = self._family.frame(self._encode(text), has_image)
         return Prompt(tuple(ids), trimmed, reply_takes_space=not text[-1:].isspace())

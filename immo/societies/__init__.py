@@ -15,7 +15,7 @@ SocietyFunction = Callable[..., Awaitable[Any]]
 
 @cache
 def built_in() -> dict[str, SocietyFunction]:
-    found = {}
+    found: dict[str, SocietyFunction] = {}
     for module in pkgutil.iter_modules(__path__):
         function = getattr(importlib.import_module(f"{__name__}.{module.name}"), module.name, None)
         if inspect.iscoroutinefunction(function):

@@ -19,6 +19,8 @@ from immo.tasks.records import read_records
 from immo.terminal import say
 
 VERSION = 1
+DIRECT = "/direct"
+"""Ends the id of a dialogue's twin that has no image."""
 _FAULTS_SHOWN = 20
 
 

@@ -68,7 +68,7 @@ class Learner:
                 if len(batches) == len(items):
                     raise UserError(
                         f"{self.agent.name} is out of memory on one trajectory. "
-                        "Set its gradient_checkpointing or quantize, or lower its max_prompt_tokens."
+                        "Set its gradient_checkpointing; or, in a new run, quantize or a lower max_prompt_tokens."
                     ) from error
             self._optimizer.zero_grad()
             self._micro_batch_tokens //= 2
@@ -83,7 +83,7 @@ class Learner:
         if not math.isfinite(norm):
             raise UserError(
                 f"The gradient of {self.agent.name} is {norm}. The last checkpoint is intact. "
-                "Lower the learning rate, or use float32."
+                "In a new run, lower the learning rate or use float32."
             )
         flat *= min(1.0, self._settings.max_grad_norm / (norm + 1e-6))
         for parameter, gradient in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):

@@ -1,5 +1,8 @@
 """The three stages, as the command line runs them. torch is imported only once the settings have passed."""
 
+from dataclasses import replace
+
+from immo.config import merge, parse_overrides
 from immo.runs.files import Record
 from immo.runs.folder import Run
 from immo.training.prep import prepare
@@ -12,10 +15,16 @@ def prep(request: Request) -> Record:
 
 
 def sft(request: Request) -> Record:
-    """Prepares dialogues first, if there are none."""
-    has_dialogues = request.source or Run(request.out).stage("prep").get("finished")
-    if not has_dialogues and not request.ensemble().config.sft.dialogues:
-        prep(request)
+    """Prepares dialogues first, if there are none, or if the request asks for others than there are."""
+    run = Run(request.out)
+    if not request.source and not request.ensemble().config.sft.dialogues:
+        if not run.stage("prep").get("finished"):
+            prep(request)
+        else:
+            stored = run.config.prep.model_dump()
+            asked = merge(request.changes or {}, parse_overrides(request.overrides)).get("prep", {})
+            if merge(stored, asked) != stored:
+                prep(replace(request, changes=merge({"prep": stored}, request.changes or {})))
     with open_stage("sft", request) as stage:
         from immo.training.sft import fine_tune
 

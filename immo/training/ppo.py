@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from immo import processes
 from immo.agents.local import LocalAgent
@@ -60,7 +61,7 @@ def reinforce(stage: Stage) -> Record:
         raise UserError(
             f"ppo.epochs is {settings.epochs}, too few for {names} in turn. Raise it, or set ppo.members."
         )
-    stage.begin(task)
+    stage.begin(task, inputs=[Path(settings.reward.rpartition(":")[0])])
     stage.announce(names)
 
     trainer = _Trainer(stage, names, reward)
@@ -150,6 +151,7 @@ class _Trainer:
             self.publish_best()
         at.epoch, at.batch, at.epoch_seconds = at.epoch + 1, 0, 0.0
         self._save()
+        self._stage.leave_if_interrupted()
 
     def publish_best(self) -> None:
         for learner in self._learners.values():

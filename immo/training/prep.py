@@ -20,13 +20,12 @@ from immo.seeding import derive_seed
 from immo.tasks import Example, judge, load_for_training
 from immo.tasks.splits import sample
 from immo.terminal import progress, say
-from immo.training.dialogues import VERSION, Dialogue, Line, scripted
+from immo.training.dialogues import DIRECT, VERSION, Dialogue, Line, scripted
 from immo.training.lessons import Lesson, LessonScript, lesson_by_rules
 from immo.training.stage import Stage
 from immo.training.teacher import Rejected, briefing, read_exchanges, write_dialogue
 
 RULES = "rules"
-_DIRECT = "/direct"
 
 
 def prepare(stage: Stage) -> Record:
@@ -39,6 +38,7 @@ def prepare(stage: Stage) -> Record:
     if taught and config.prep.turns:
         stage.announce([config.prep.teacher])
         preparation.teach(taught)
+        processes.gather(None)  # No rank reads the lessons before the first has written them.
         stage.ensemble.unload(config.prep.teacher)
     preparation.act_out(examples)
 
@@ -53,7 +53,7 @@ def prepare(stage: Stage) -> Record:
 
 
 class _Preparation:
-    cure = "Read lessons.jsonl in the run; use a stronger teacher, more prep.attempts, or --from another run."
+    cure = "Read lessons.jsonl in the run. In a new run, try a stronger teacher or more prep.attempts."
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._ensemble, self._settings = stage, stage.ensemble, stage.config.prep
@@ -123,7 +123,7 @@ class _Preparation:
         everyones = [record for share in processes.gather(records) for record in share]
         return sorted(
             everyones,
-            key=lambda r: (order.get(r["id"], order.get(r["id"].removesuffix(_DIRECT))), r["id"] in order),
+            key=lambda r: (order.get(r["id"], order.get(r["id"].removesuffix(DIRECT))), r["id"] in order),
         )
 
     def _lessons(self, examples: Sequence[Example]) -> Iterator[Record]:
@@ -169,7 +169,7 @@ class _Preparation:
             if lesson.exchanges and self._gets_direct_answer(example):
                 hint = " ".join([example.problem.hint, *(f"{q} {a}" for q, a in lesson.exchanges)]).strip()
                 direct = replace(example, problem=replace(example.problem, hint=hint, image=None))
-                taught[example.id + _DIRECT] = direct, Lesson(), teacher
+                taught[example.id + DIRECT] = direct, Lesson(), teacher
         yield from self._scripted(taught)
         yield from self._sampled(untaught)
 
@@ -193,7 +193,7 @@ class _Preparation:
         for episode in self._ensemble.play(jobs):
             if episode.error is None:
                 yield self._dialogue(episode, taught[episode.id][2], sampled=False)
-            elif not episode.id.endswith(_DIRECT):  # Not every society can do without an image.
+            elif not episode.id.endswith(DIRECT):  # Not every society can do without an image.
                 yield _refusal(episode.id, f"the society failed ({episode.error})")
 
     def _sampled(self, examples: Sequence[Example]) -> Iterator[Record]:

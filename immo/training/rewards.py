@@ -6,6 +6,7 @@ from numbers import Real
 
 from immo.episode import Episode
 from immo.errors import UserError, unknown
+from immo.market.deals import earnings
 from immo.plugins import load_function, names_a_file
 from immo.tasks import Example, judge
 
@@ -19,9 +20,10 @@ def exact_match(example: Example, episode: Episode) -> float:
 def find_reward(name: str) -> Reward:
     if names_a_file(name):
         return load_function(name)
-    if name != "exact_match":
-        raise UserError(f"{unknown('reward', name, ['exact_match'])} For your own, write file.py:function.")
-    return exact_match
+    known: dict[str, Reward] = {"exact_match": exact_match, "earnings": earnings}
+    if name not in known:
+        raise UserError(f"{unknown('reward', name, known)} For your own, write file.py:function.")
+    return known[name]
 
 
 def reward_for(role: str, outcome: object) -> float:

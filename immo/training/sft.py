@@ -19,7 +19,7 @@ from immo.seeding import derive_seed
 from immo.tasks.splits import hold_out, sample
 from immo.terminal import progress, say
 from immo.training.checkpoints import Checkpoints, publish
-from immo.training.dialogues import Dialogue, read_dialogues, replay
+from immo.training.dialogues import DIRECT, Dialogue, read_dialogues, replay
 from immo.training.learner import Learner, trainable_members
 from immo.training.metrics import MetricsLog
 from immo.training.settings import for_member
@@ -44,6 +44,8 @@ def fine_tune(stage: Stage) -> Record:
     held, train = [], replayed
     if settings.held_out:
         held, train = hold_out(replayed, [settings.held_out], config.seed, _source_of)
+        trained_on = {dialogue.id.removesuffix(DIRECT) for dialogue, _ in train}
+        held = [pair for pair in held if pair[0].id.removesuffix(DIRECT) not in trained_on]
     speakers = [turn.member for _, turns in train for turn in turns]
     names = trainable_members(stage.ensemble, settings.members, speakers)
     stage.begin(inputs=[path])

@@ -44,7 +44,9 @@ class Stage:
 
     def begin(self, task: Task | None = None, inputs: Iterable[Path] = ()) -> None:
         """Record the settings, or refuse those that differ from the ones this stage began with."""
-        settings = self._settings() | {"the files it reads": files_digest(inputs)}
+        self._refuse_to_overwrite()
+        files = [*inputs, Path(task.name)] if task else inputs
+        settings = self._settings() | {"the files it reads": files_digest(files)}
         before = self.run.stage(self.name).get("settings", settings)
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         if changed and self._has_progress():
@@ -53,6 +55,8 @@ class Stage:
                 "\n  ".join([f"{self.name} in {self.run.path} began with other settings:", *lines])
                 + f"\nRestore them to resume, or start anew with --out NEW --from {self.run.path}."
             )
+        if limit := getattr(self.config, self.name).limit:
+            say(f"{self.name}: a sample of at most {limit} ({self.name}.limit)")
         processes.gather(None)
         if processes.is_main_process():
             self.run.save_config(self._config_to_store(task))
@@ -85,13 +89,24 @@ class Stage:
             say(f"{self.name} is saved. The same command resumes it.")
             sys.exit(128 + self.interrupted)
 
+    def _refuse_to_overwrite(self) -> None:
+        anew = f"To train again, use --out NEW --from {self.run.path}."
+        if self.run.stage(self.name).get("members") and not self._has_checkpoint(self.name):
+            raise UserError(f"{self.run.path} has {self.name} weights, but no checkpoint to resume. {anew}")
+        longer = (
+            self.name == "sft"
+            and self.run.stage("sft")
+            and self.run.config.sft.epochs != self.config.sft.epochs
+        )
+        if longer and self._has_checkpoint("ppo"):
+            raise UserError(f"PPO in {self.run.path} began from its SFT weights, so they must stay. {anew}")
+
+    def _has_checkpoint(self, name: Name) -> bool:
+        return any(self.run.path.glob(f"checkpoints/{name}/step-*"))
+
     def _has_progress(self) -> bool:
         kept = [self.run.path / "lessons.jsonl", self.run.dialogues] if self.name == "prep" else []
-        return (
-            any(file.exists() and file.stat().st_size for file in kept)
-            or any(self.run.path.glob(f"checkpoints/{self.name}/step-*"))
-            or bool(self.run.stage(self.name).get("members"))
-        )
+        return any(file.exists() and file.stat().st_size for file in kept) or self._has_checkpoint(self.name)
 
     def _settings(self) -> Values:
         config, society = self.config, self.ensemble.society()
@@ -177,7 +192,10 @@ def _warmed_weights(run: Run, config: Config) -> dict[str, Path]:
     weights = {name: path for name, path in run.weights("sft").items() if name in config.members}
     for name in weights:
         warmed, wanted = run.config.members[name], config.members[name]
-        if not same_base(warmed, wanted) or warmed.lora != wanted.lora:
+        reseeded = (
+            wanted.lora and wanted.build and wanted.build.seed is None and run.config.seed != config.seed
+        )
+        if reseeded or not same_base(warmed, wanted) or warmed.lora != wanted.lora:
             raise UserError(
                 f"members.{name} is not the model and adapter that SFT warmed. Use that run's config."
             )

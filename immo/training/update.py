@@ -59,7 +59,7 @@ def update(
         raise UserError(
             f"{learner.agent.name} has run away from its reference: the KL per trajectory is {kl:.3g}, and "
             f"ppo.max_kl is {settings.max_kl:g}. The last checkpoint is intact. "
-            "Raise ppo.kl_coef, or lower the learning rate."
+            "In a new run, raise ppo.kl_coef or lower the learning rate."
         )
     explained = _estimate_advantages(rows, settings, kl_coef) if with_critic else None
 

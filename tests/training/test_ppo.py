@@ -148,8 +148,8 @@ def test_observer_epochs_draw_only_problems_with_an_image(warmed, tmp_path):
             "answer": "red",
             "image": "a.png" if n < 3 else None,
         }
-        | {"split": "train" if n < 6 else "val"}
-        for n in range(7)
+        | {"split": "train" if n < 6 else "val" if n < 7 else "test"}
+        for n in range(8)
     ]
     (tmp_path / "task.json").write_text(json.dumps(rows))
     pipeline.ppo(request(tmp_path / "run", f"ppo.task={tmp_path / 'task.json'}", source=warmed))

@@ -54,9 +54,9 @@ def task_file(tmp_path, rationale="SECRET reason"):
     (tmp_path / "a.png").write_bytes(tiny.IMAGES[0].read())
     rows = [
         {"id": str(n), "question": f"Problem {n}?", "choices": ["cab", "train"], "answer": "cab"}
-        | {"image": "a.png", "split": "train" if n < 8 else "val"}
+        | {"image": "a.png", "split": "train" if n < 8 else "val" if n < 9 else "test"}
         | ({"rationale": rationale} if rationale else {})
-        for n in range(9)
+        for n in range(10)
     ]
     (tmp_path / "task.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return tmp_path / "task.jsonl"

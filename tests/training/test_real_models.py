@@ -39,7 +39,7 @@ def test_sft_ppo_and_eval_change_both_members(cli, pictures):
     rows = [
         {"question": "What color is the circle?", "choices": COLORS, "answer": color, "image": f"{color}.png"}
         | {"split": split}
-        for color, split in zip(COLORS, ["train", "train", "val"], strict=True)
+        for color, split in zip([*COLORS, "red"], ["train", "train", "test", "val"], strict=True)
     ]
     (pictures / "task.json").write_text(json.dumps(rows))
     out, task = pictures / "run", pictures / "task.json"
@@ -50,7 +50,7 @@ def test_sft_ppo_and_eval_change_both_members(cli, pictures):
     for member in ("observer", "reasoner"):
         assert not same(weights(out / "sft" / member), weights(out / "ppo" / member))
     assert [m["kl"] for m in Run(out).metrics() if "kl" in m] == pytest.approx([0, 0], abs=1e-3)
-    result = cli("eval", "--run", out, "--task", task, "--split", "val", "--json").json
+    result = cli("eval", "--run", out, "--task", task, "--json").json
     assert (result["n"], result["unparsed"], result["failed"]) == (1, 0, 0)
 
 

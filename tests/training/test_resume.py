@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -131,3 +132,20 @@ def test_two_processes_cannot_write_one_folder(tmp_path):
         )
     assert second.returncode == 2
     assert "Another process is writing" in second.stderr
+
+
+def test_weights_are_never_overwritten_from_scratch_or_from_under_ppo(warmed, tmp_path):
+    shutil.copytree(warmed, tmp_path, dirs_exist_ok=True)
+    pipeline.ppo(request(tmp_path))
+    with pytest.raises(UserError, match="began from its SFT weights"):
+        pipeline.sft(request(tmp_path, "sft.epochs=3"))
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(UserError, match="no checkpoint to resume"):
+        pipeline.ppo(request(tmp_path))
+    assert Run(tmp_path).stage("ppo")["finished"]
+
+
+def test_sft_does_not_pass_off_old_dialogues_as_those_asked_for(warmed, tmp_path):
+    shutil.copytree(warmed, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(UserError, match=r"prep\.task"):
+        pipeline.sft(request(tmp_path, "prep.task=shapes"))

@@ -42,8 +42,11 @@ def test_two_ranks_train_as_one_does(warmed, tmp_path):
         (tmp_path / f"{n}.png").write_bytes(tiny.IMAGES[n].read())
     rows = [
         {"question": f"Name the {n}", "choices": ["red", "blue"], "answer": "red"}
-        | {"image": f"{n % 4}.png" if n % 3 else None, "split": "train" if n < 12 else "val"}
-        for n in range(15)
+        | {
+            "image": f"{n % 4}.png" if n % 3 else None,
+            "split": "train" if n < 12 else "val" if n < 15 else "test",
+        }
+        for n in range(16)
     ]
     (tmp_path / "task.json").write_text(json.dumps(rows))
     (tmp_path / "program.py").write_text(PROGRAM)

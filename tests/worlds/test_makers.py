@@ -19,7 +19,6 @@ from transformers import CLIPModel, CLIPProcessor
 from immo.ensemble import open_ensemble
 from immo.episode import Call, ImageRef, Message
 from immo.errors import UserError
-from immo.market import deals
 from immo.runs.folder import Run
 from immo.works import Report, Route
 
@@ -226,7 +225,7 @@ def test_the_economy_command_compares_with_no_market_and_plots(cli, tmp_path):
 
 def test_ppo_trains_a_seller_on_its_earnings(cli, tmp_path):
     ppo = "--set=ppo={start: base, members: [observer], epochs: 1, validation_size: 0}"
-    reward = f"--set=ppo.reward={deals.__file__}:earnings"
+    reward = "--set=ppo.reward=earnings"
     # Nobody objects, and the fee is the prize: the seller earns exactly 1, right or wrong.
     terms = "--set=societies.economy={prize: 5, fee: 5, bonus: 0}"
     agreeable = tmp_path / "agreeable.py"

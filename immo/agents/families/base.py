@@ -24,8 +24,6 @@ class Family:
 
     loader: ClassVar[str] = "AutoModelForCausalLM"
     vision_modules: ClassVar[tuple[str, ...]] = ()
-    caption_prompt: ClassVar[str | None] = None
-    """Put in place of any request for a caption, to a model that cannot follow instructions."""
 
     def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
         self.model = model
@@ -107,6 +105,11 @@ class Family:
         said = "".join(forms[message.speaker].format(message.text) for message in messages)
         return f"{_VICUNA_SYSTEM} {said}ASSISTANT:" if vicuna else f"{said}Assistant:"
 
+    @property
+    def caption_prompt(self) -> str | None:
+        """The whole prompt for a caption, for a model that cannot follow a society's request for one."""
+        return None
+
     def frame(self, ids: list[int], has_image: bool) -> list[int]:
         """Add what surrounds the rendered text. A template writes its own special tokens."""
         return ids if self.chat_format == "template" else self._special_tokens[0] + ids
@@ -156,7 +159,8 @@ class Family:
         if not present:
             return torch.as_tensor(table(ids_BT))
         counts_B1 = torch.tensor([[0 if f is None else len(f)] for f in features], device=ids_BT.device)
-        is_image_BT = ids_BT == self.image_token_id
+        assert self.image_token_id is not None
+        is_image_BT = ids_BT.eq(self.image_token_id)
         is_image_BT &= is_image_BT.cumsum(1) <= counts_B1
         features_ND = torch.cat(present)
         if is_image_BT.sum() != len(features_ND):

@@ -39,6 +39,11 @@ class Blip2Opt(_Blip):
     def language_model(self) -> Any:
         return self.model.language_model
 
+    @property
+    def caption_prompt(self) -> str | None:
+        # Pretrained BLIP-2 captions by continuing a phrase. One built from a config has no such habit.
+        return "a photo of" if self.settings.model else None
+
     def render(self, messages: Sequence[Message], has_image: bool) -> str:
         forms = {"system": "{} ", "user": "Question: {} ", "assistant": "Answer: {} "}
         return "".join(forms[message.speaker].format(message.text) for message in messages) + "Answer:"
