@@ -30,13 +30,14 @@ def accelerator() -> Any:
     import torch
     from accelerate import Accelerator
 
-    # Without cpu=True, torchrun on a CPU gives unsynchronised copies.
-    group = Accelerator(cpu=not torch.cuda.is_available())
+    cure = "Start with `torchrun --nproc-per-node N -m -- immo ...`, or unset WORLD_SIZE."
+    try:
+        # Without cpu=True, torchrun on a CPU gives unsynchronised copies.
+        group = Accelerator(cpu=not torch.cuda.is_available())
+    except ValueError as error:
+        raise UserError(f"WORLD_SIZE is {world_size()}, but there is no group to join. {cure}") from error
     if group.num_processes != world_size():
-        raise UserError(
-            f"WORLD_SIZE is {world_size()}, but {group.num_processes} process(es) joined the group. "
-            "Start with `torchrun --nproc-per-node N -m -- immo ...`, or unset WORLD_SIZE."
-        )
+        raise UserError(f"WORLD_SIZE is {world_size()}, but the group has {group.num_processes}. {cure}")
     return group
 
 

@@ -85,7 +85,7 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
             eos_token_id=sorted(family.end_ids), pad_token_id=family.end_id, decoder_start_token_id=start
         )
     if settings.gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
         attend_without_repeating(family.text_config)

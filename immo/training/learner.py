@@ -68,7 +68,7 @@ class Learner:
                 if len(batches) == len(items):
                     raise UserError(
                         f"{self.agent.name} is out of memory on one trajectory. "
-                        "Set its gradient_checkpointing; or, in a new run, quantize or a lower max_prompt_tokens."
+                        "Set its gradient_checkpointing, or in a new run a lower max_prompt_tokens."
                     ) from error
             self._optimizer.zero_grad()
             self._micro_batch_tokens //= 2

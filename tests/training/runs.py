@@ -10,6 +10,7 @@ QUICK = [
     "sft.batch_size=8",
     "ppo.limit=64",
     "ppo.epochs=2",
+    "ppo.anneal=false",
     "ppo.epoch_size=12",
     "ppo.batch_size=6",
     "ppo.validation_size=4",

@@ -30,7 +30,10 @@ for advantage in ("gae", "branch"):
 
 def assert_close_runs(two, one, stage):
     for a, b in zip(Run(two).metrics(), Run(one).metrics(), strict=True):
-        a.pop("sampler_gap", None), b.pop("sampler_gap", None)
+        for key in ("stage", "member"):
+            assert a.pop(key) == b.pop(key)
+        assert [key for key in a if a[key] is None] == [key for key in b if b[key] is None]
+        a, b = ({key: value for key, value in line.items() if value is not None} for line in (a, b))
         assert a == pytest.approx(b, rel=5e-3, abs=1e-4)
     ours, theirs = weights(two / stage), weights(one / stage)
     # Adam blows up rounding noise where the true gradient is zero, so the mean gap is what can be bounded.
