@@ -25,7 +25,12 @@ MINDSTORM = str(Path(__file__).parent.parent / "examples" / "tiny_mindstorm.yaml
 WARM_OBSERVER = ("members.observer={{run: '{warm}', stage: sft}}", "sft.members=[reasoner]")
 WARM_REASONER = ("members.reasoner={{run: '{warm}', stage: sft}}",)
 # The controls are shown as many target answers as PPO is, twice over.
-ON_TARGET = ("prep.task=shapes", f"prep.limit={TINY.ppo.epochs * TINY.ppo.epoch_size}", "prep.direct_share=0", "sft.epochs=2")
+ON_TARGET = (
+    "prep.task=shapes",
+    f"prep.limit={TINY.ppo.epochs * TINY.ppo.epoch_size}",
+    "prep.direct_share=0",
+    "sft.epochs=2",
+)
 # Groups of four on a quarter of the problems: as many episodes as plain PPO.
 IN_GROUPS = (f"ppo.epoch_size={TINY.ppo.epoch_size // 4}", f"ppo.batch_size={TINY.ppo.batch_size // 4}")
 
@@ -50,20 +55,41 @@ ROWS = {
     "blind": Row("Reasoner blind (SFT)", society="blind"),
     "caption": Row("caption only (SFT)", society="caption-only"),
     "sft": Row("SFT"),
-    "sft-twice": Row("SFT for twice as long", [f"sft.epochs.{m}={2 * n}" for m, n in TINY.sft.epochs.items()]),
-    "observer-tuned": Row("Observer alone, tuned on target answers", (WARM_OBSERVER[0], *ON_TARGET, "society=observer-alone")),
-    "caption-tuned": Row("caption only, tuned on target answers", (*WARM_OBSERVER, *WARM_REASONER, *ON_TARGET, "society=caption-only")),
+    "sft-twice": Row(
+        "SFT for twice as long", [f"sft.epochs.{m}={2 * n}" for m, n in TINY.sft.epochs.items()]
+    ),
+    "observer-tuned": Row(
+        "Observer alone, tuned on target answers", (WARM_OBSERVER[0], *ON_TARGET, "society=observer-alone")
+    ),
+    "caption-tuned": Row(
+        "caption only, tuned on target answers",
+        (*WARM_OBSERVER, *WARM_REASONER, *ON_TARGET, "society=caption-only"),
+    ),
     "reasoner": Row("PPO, Reasoner only", ppo=["ppo.members=[reasoner]"]),
     "observer": Row("PPO, Observer only", ppo=["ppo.members=[observer]"]),
     "alternating": Row("PPO, alternating (2 turns, GAE)", ppo=[]),
     "group": Row("PPO, group advantages", ppo=["ppo.advantage=group", *IN_GROUPS]),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
-    "early": Row("PPO, up to 3 turns, 0.05 a question", with_turns(3, "societies.monologue.early_answer=true"), ["ppo.question_cost=0.05"]),
+    "early": Row(
+        "PPO, up to 3 turns, 0.05 a question",
+        with_turns(3, "societies.monologue.early_answer=true"),
+        ["ppo.question_cost=0.05"],
+    ),
     "turns-0": Row("PPO, 0 turns", with_turns(0), []),
     "turns-1": Row("PPO, 1 turn", with_turns(1), []),
     "turns-3": Row("PPO, 3 turns", with_turns(3), []),
-    "mindstorm-sft": Row("mindstorm, SFT", WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",), config=MINDSTORM, folder="mindstorm"),
-    "mindstorm": Row("mindstorm, PPO on three members", WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",), [], config=MINDSTORM),
+    "mindstorm-sft": Row(
+        "mindstorm, SFT",
+        WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",),
+        config=MINDSTORM,
+        folder="mindstorm",
+    ),
+    "mindstorm": Row(
+        "mindstorm, PPO on three members",
+        WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",),
+        [],
+        config=MINDSTORM,
+    ),
 }
 
 
@@ -71,10 +97,14 @@ def run_row(name: str, seed: int, root: Path) -> dict:
     row, warm = ROWS[name], (root / "sft").absolute()
     out = root / (row.folder or name) if row.sft is not None or row.ppo is not None else warm
 
-    def train(stage: str, out: Path, config: str, settings: Sequence[str], source: Path | None = None) -> None:
+    def train(
+        stage: str, out: Path, config: str, settings: Sequence[str], source: Path | None = None
+    ) -> None:
         if not Run(out).stage(stage).get("finished"):
             overrides = [setting.format(warm=warm) for setting in settings]
-            getattr(pipeline, stage)(Request(out, config, source, changes={"seed": seed}, overrides=overrides))
+            getattr(pipeline, stage)(
+                Request(out, config, source, changes={"seed": seed}, overrides=overrides)
+            )
 
     train("sft", warm, "tiny", ())
     if row.sft is not None:
@@ -102,7 +132,10 @@ def pooled(results: Sequence[dict]) -> tuple[float, tuple[float, float]]:
 
 
 def table(results: dict[str, list[dict]]) -> str:
-    lines = ["| | accuracy | 95% interval | by seed | Observer truthful | questions | tokens generated |", "|---" * 7 + "|"]
+    lines = [
+        "| | accuracy | 95% interval | by seed | Observer truthful | questions | tokens generated |",
+        "|---" * 7 + "|",
+    ]
     for name, seeds in results.items():
         accuracy, bounds = pooled(seeds)
         tokens = [seed["curve"][-1][0] for seed in seeds if seed["curve"]]
@@ -125,7 +158,12 @@ def plot(results: dict[str, list[dict]], path: Path) -> None:
     for name, seeds in reversed(results.items()):
         accuracy, (low, high) = pooled(seeds)
         color = "silver" if ROWS[name].ppo is None else "steelblue"
-        bars.barh(ROWS[name].label, accuracy, xerr=[[max(accuracy - low, 0)], [max(high - accuracy, 0)]], color=color)
+        bars.barh(
+            ROWS[name].label,
+            accuracy,
+            xerr=[[max(accuracy - low, 0)], [max(high - accuracy, 0)]],
+            color=color,
+        )
     bars.set(xlabel="accuracy on held-out scenes", xlim=(0, 1))
     for name in ("alternating", "group", "branch", "reasoner", "observer"):
         if name in results:
@@ -148,7 +186,9 @@ def main() -> None:
                 write_json(root / f"{name}.json", run_row(name, seed, root))
 
     found = {name: sorted(arguments.out.glob(f"seed-*/{name}.json")) for name in ROWS}
-    results = {name: [json.loads(file.read_text()) for file in files] for name, files in found.items() if files}
+    results = {
+        name: [json.loads(file.read_text()) for file in files] for name, files in found.items() if files
+    }
     (arguments.out / "table.md").write_text(table(results) + "\n")
     plot(results, arguments.out / "ablation.png")
     print(table(results))

@@ -27,9 +27,13 @@ class PlainMember:
     @torch.no_grad()
     def respond(self, calls):
         inputs, first = self._inputs(calls), calls[0]
-        stops = [token for token, piece in enumerate(self.pieces) if any(stop in piece for stop in first.stop)]
+        stops = [
+            token for token, piece in enumerate(self.pieces) if any(stop in piece for stop in first.stop)
+        ]
         stops.append(self.tokenizer.eos_token_id)
-        sampling = {"do_sample": True, "temperature": first.temperature, "top_k": 0} if first.temperature else {}
+        sampling = (
+            {"do_sample": True, "temperature": first.temperature, "top_k": 0} if first.temperature else {}
+        )
         length = inputs["input_ids"].shape[1]
         if first.choices:
             sampling["prefix_allowed_tokens_fn"] = self._only_choices(calls, length)
@@ -44,7 +48,9 @@ class PlainMember:
     def add_lora(self):
         targets = r".*text_model.*\.[qv]_proj" if self.sees else ["q_proj", "v_proj"]
         lora = self.settings.lora
-        self.model = peft.get_peft_model(self.model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets))
+        self.model = peft.get_peft_model(
+            self.model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        )
         self.head = torch.nn.Linear(self.model.config.get_text_config().hidden_size, 1)
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam([*trained, *self.head.parameters()], 1e-4)
@@ -53,13 +59,19 @@ class PlainMember:
         """A whole forward pass for each turn: for old values, for the reference, and for the loss."""
         masks = torch.cat([mask for _, _, mask in self.batches], 1)
         with torch.no_grad():
-            old, values = (torch.cat(part, 1) for part in zip(*(self._score(*b[:2]) for b in self.batches), strict=True))
+            old, values = (
+                torch.cat(part, 1) for part in zip(*(self._score(*b[:2]) for b in self.batches), strict=True)
+            )
             with self.model.disable_adapter():
                 reference = torch.cat([self._score(*batch[:2])[0] for batch in self.batches], 1)
         advantages = torch.zeros_like(old)
         for row, mask in enumerate(masks):
-            rewards = objective.penalised_rewards(scores[row], old[row, mask], reference[row, mask], settings.kl_coef)
-            advantages[row, mask] = objective.generalised_advantages(rewards, values[row, mask], settings.gamma, settings.lam)
+            rewards = objective.penalised_rewards(
+                scores[row], old[row, mask], reference[row, mask], settings.kl_coef
+            )
+            advantages[row, mask] = objective.generalised_advantages(
+                rewards, values[row, mask], settings.gamma, settings.lam
+            )
         returns = advantages + values
         advantages[masks] = objective.whitened([advantages[masks]])[0]
         start = 0
@@ -88,9 +100,18 @@ class PlainMember:
             chat = [{"role": message.speaker, "content": message.text} for message in call.messages]
             if self.sees:
                 chat[0]["content"] = [{"type": "image"}, {"type": "text", "text": chat[0]["content"]}]
-            texts.append(self.processor.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) + call.start)
-        images = {"images": [[open_image(call.image)] for call in calls], "do_image_splitting": False} if self.sees else {}
-        return self.processor(text=texts, **images, padding=True, add_special_tokens=False, return_tensors="pt")
+            texts.append(
+                self.processor.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+                + call.start
+            )
+        images = (
+            {"images": [[open_image(call.image)] for call in calls], "do_image_splitting": False}
+            if self.sees
+            else {}
+        )
+        return self.processor(
+            text=texts, **images, padding=True, add_special_tokens=False, return_tensors="pt"
+        )
 
     def _only_choices(self, calls, length):
         end = self.tokenizer.eos_token_id
@@ -98,7 +119,9 @@ class PlainMember:
 
         def allowed(row, ids):
             said = ids[length:].tolist()
-            return [o[len(said)] for o in options[row] if len(o) > len(said) and o[: len(said)] == said] or [end]
+            return [o[len(said)] for o in options[row] if len(o) > len(said) and o[: len(said)] == said] or [
+                end
+            ]
 
         return allowed
 
@@ -124,7 +147,9 @@ def grpo_trainer(model, questions, reward, *, group_size, prompts_per_step, step
     )
     return GRPOTrainer(
         hf.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
-        reward_funcs=lambda completions, **_: [reward(completion[0]["content"]) for completion in completions],
+        reward_funcs=lambda completions, **_: [
+            reward(completion[0]["content"]) for completion in completions
+        ],
         args=arguments,
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in questions]),
         peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj"]),

@@ -73,9 +73,15 @@ def evaluation(examples):
     members = plain_members()
     looped, plain = timed(lambda: play(members, examples, width=1))
     batched, _ = timed(lambda: play(members, examples))
-    pairs = [(a.text, b.text) for ours, theirs in zip(episodes, plain, strict=True) for a, b in zip(ours.turns, theirs.turns, strict=True)]
+    pairs = [
+        (a.text, b.text)
+        for ours, theirs in zip(episodes, plain, strict=True)
+        for a, b in zip(ours.turns, theirs.turns, strict=True)
+    ]
     return {
-        "eval, empty caches, against a plain loop": row(cold, looped, same_replies=f"{sum(a == b for a, b in pairs)} of {len(pairs)}"),
+        "eval, empty caches, against a plain loop": row(
+            cold, looped, same_replies=f"{sum(a == b for a, b in pairs)} of {len(pairs)}"
+        ),
         "eval, empty caches, against batched generate": row(cold, batched),
         "eval, features on disk, against a plain loop": row(warm, looped),
         "eval, empty caches, against the floor": row(cold, floor),
@@ -87,7 +93,9 @@ def needed_flops(ensemble, episodes):
     total = 0
     for name in ("reasoner", "observer"):
         family = ensemble[name].family
-        body = sum(family.model.get_submodule(path).weight.numel() for path in family.linear_layers(family.model))
+        body = sum(
+            family.model.get_submodule(path).weight.numel() for path in family.linear_layers(family.model)
+        )
         prefixes, sampled = set(), 0
         for turn in (turn for episode in episodes for turn in episode.turns if turn.member == name):
             tokens = turn.reply.tokens
@@ -107,7 +115,10 @@ def needed_flops(ensemble, episodes):
 def matmul_rate():
     """The best FLOP/s of either kernel on a large product."""
     x, weight = torch.randn(2048, 2048), torch.randn(2048, 2048)
-    kernels = [lambda: x @ weight, lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")]
+    kernels = [
+        lambda: x @ weight,
+        lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""),
+    ]
     return 2 * 2048**3 / min(timed(kernel)[0] for kernel in kernels for _ in range(5))
 
 
@@ -116,17 +127,34 @@ def our_step(ensemble, member, examples, reward, learner, reference, seed=0):
     for agent in ensemble.agents.values():
         agent.forget_prefixes()
     groups = roll_out(ensemble, list(enumerate(examples)), member, settings, seed)
-    return update(learner, reference, trajectories_of(groups, member, reward, 0), settings, kl_coef=settings.kl_coef, seed=seed)
+    return update(
+        learner,
+        reference,
+        trajectories_of(groups, member, reward, 0),
+        settings,
+        kl_coef=settings.kl_coef,
+        seed=seed,
+    )
 
 
 def ppo(examples):
     """Each member's step is on problems of its own, so no image is cached from the step before."""
     half = len(examples) // 2
-    batches = {"observer": sorted(examples[:half], key=lambda e: e.id), "reasoner": sorted(examples[half:], key=lambda e: e.id)}
+    batches = {
+        "observer": sorted(examples[:half], key=lambda e: e.id),
+        "reasoner": sorted(examples[half:], key=lambda e: e.id),
+    }
     ensemble = fresh_ensemble(*ONE_PASS)
     settings = ensemble.config.ppo
-    trainees = {name: (Learner(ensemble, name, settings), LocalAgent(name, *ensemble.resolve(name))) for name in batches}
-    ours, _ = timed(lambda: [our_step(ensemble, name, batch, exact_match, *trainees[name]) for name, batch in batches.items()])
+    trainees = {
+        name: (Learner(ensemble, name, settings), LocalAgent(name, *ensemble.resolve(name)))
+        for name in batches
+    }
+    ours, _ = timed(
+        lambda: [
+            our_step(ensemble, name, batch, exact_match, *trainees[name]) for name, batch in batches.items()
+        ]
+    )
     ensemble.agents.clear()
     trainees.clear()
 
@@ -137,7 +165,9 @@ def ppo(examples):
     def plain_step(name, batch):
         members[name].batches.clear()
         episodes = play(members, batch, temperature=lambda speaker: float(speaker == name))
-        members[name].ppo_update([judge(e, episode.answer).score for e, episode in zip(batch, episodes, strict=True)], settings)
+        members[name].ppo_update(
+            [judge(e, episode.answer).score for e, episode in zip(batch, episodes, strict=True)], settings
+        )
 
     theirs, _ = timed(lambda: [plain_step(name, batch) for name, batch in batches.items()])
     return {"a PPO step of each member, against batched generate": row(ours, theirs, batch=half)}
@@ -150,17 +180,38 @@ async def single_turn(problem, reasoner):
 def group_rl(examples, group_size=8, prompts_per_step=4, steps=2, max_tokens=32):
     """The reward is the reply's length, so that no group is skipped for want of signal."""
     examples = [Example(e.id, Problem(e.problem.question)) for e in examples[: prompts_per_step * steps]]
-    overrides = [f"members.reasoner={{model: {GRPO_MODEL}, max_new_tokens: {max_tokens}}}", f"society={__file__}:single_turn"]
-    ensemble = open_ensemble("small", overrides=[*ON_CPU, *ONE_PASS, *overrides, "ppo.advantage=group", f"ppo.group_size={group_size}"])
-    trainee = Learner(ensemble, "reasoner", ensemble.config.ppo), LocalAgent("reference", *ensemble.resolve("reasoner"))
+    overrides = [
+        f"members.reasoner={{model: {GRPO_MODEL}, max_new_tokens: {max_tokens}}}",
+        f"society={__file__}:single_turn",
+    ]
+    ensemble = open_ensemble(
+        "small",
+        overrides=[*ON_CPU, *ONE_PASS, *overrides, "ppo.advantage=group", f"ppo.group_size={group_size}"],
+    )
+    trainee = (
+        Learner(ensemble, "reasoner", ensemble.config.ppo),
+        LocalAgent("reference", *ensemble.resolve("reasoner")),
+    )
     batches = [examples[step * prompts_per_step :][:prompts_per_step] for step in range(steps)]
-    ours, learnt = timed(lambda: [our_step(ensemble, "reasoner", b, lambda _, e: len(e.answer), *trainee) for b in batches])
+    ours, learnt = timed(
+        lambda: [our_step(ensemble, "reasoner", b, lambda _, e: len(e.answer), *trainee) for b in batches]
+    )
     trainer = grpo_trainer(
-        GRPO_MODEL, [example.problem.question for example in examples], len,
-        group_size=group_size, prompts_per_step=prompts_per_step, steps=steps, max_tokens=max_tokens, kl_coef=ensemble.config.ppo.kl_coef,
+        GRPO_MODEL,
+        [example.problem.question for example in examples],
+        len,
+        group_size=group_size,
+        prompts_per_step=prompts_per_step,
+        steps=steps,
+        max_tokens=max_tokens,
+        kl_coef=ensemble.config.ppo.kl_coef,
     )
     theirs, _ = timed(trainer.train)
-    return {"group RL, against TRL's GRPOTrainer": row(ours, theirs, trajectories=sum(s["trajectories"] for s in learnt))}
+    return {
+        "group RL, against TRL's GRPOTrainer": row(
+            ours, theirs, trajectories=sum(s["trajectories"] for s in learnt)
+        )
+    }
 
 
 def scaling():
@@ -176,18 +227,33 @@ started = time.perf_counter()
 evaluate(ensemble, task, folder=pathlib.Path(tempfile.mkdtemp()))
 print(time.perf_counter() - started, next(l.split()[1] for l in open("/proc/self/status") if "VmHWM" in l))
 """
-    runs = {n: subprocess.check_output([sys.executable, "-c", program, str(n)], text=True).split() for n in (512, 5120)}
-    return {f"tiny eval of {n} problems": {"seconds": round(float(s), 1), "peak_mb": int(kb) // 1024} for n, (s, kb) in runs.items()}
+    runs = {
+        n: subprocess.check_output([sys.executable, "-c", program, str(n)], text=True).split()
+        for n in (512, 5120)
+    }
+    return {
+        f"tiny eval of {n} problems": {"seconds": round(float(s), 1), "peak_mb": int(kb) // 1024}
+        for n, (s, kb) in runs.items()
+    }
 
 
 def row(ours, theirs, **more):
-    return {"immo_seconds": round(ours, 1), "other_seconds": round(theirs, 1), "ratio": round(theirs / ours, 2), **more}
+    return {
+        "immo_seconds": round(ours, 1),
+        "other_seconds": round(theirs, 1),
+        "ratio": round(theirs / ours, 2),
+        **more,
+    }
 
 
 def hardware():
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return {"cpu": named[1] if named else platform.processor(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    return {
+        "cpu": named[1] if named else platform.processor(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
 
 
 def main():
@@ -197,7 +263,11 @@ def main():
     parser.add_argument("--parts", nargs="+", default=["eval", "ppo", "group", "scaling"])
     parser.add_argument("--out", type=Path, default=Path("runs/bench.json"))
     arguments = parser.parse_args()
-    examples = list(load_task("aokvqa", DataSettings(path=arguments.data), "train", limit=max(arguments.problems, 8)).examples)
+    examples = list(
+        load_task(
+            "aokvqa", DataSettings(path=arguments.data), "train", limit=max(arguments.problems, 8)
+        ).examples
+    )
     parts = {
         "eval": lambda: evaluation(examples[: arguments.problems]),
         "ppo": lambda: ppo(examples[: arguments.problems]),
