@@ -80,13 +80,13 @@ ROWS = {
     "turns-3": Row("PPO, 3 turns", with_turns(3), []),
     "mindstorm-sft": Row(
         "mindstorm, SFT",
-        WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",),
+        (WARM_OBSERVER[0], "sft.members=[reasoner, leader]"),
         config=MINDSTORM,
         folder="mindstorm",
     ),
     "mindstorm": Row(
         "mindstorm, PPO on three members",
-        WARM_OBSERVER[:1] + ("sft.members=[reasoner, leader]",),
+        (WARM_OBSERVER[0], "sft.members=[reasoner, leader]"),
         [],
         config=MINDSTORM,
     ),

@@ -12,7 +12,7 @@ from immo.training import objective
 
 
 class PlainMember:
-    """One `generate` for each batch of calls. It plays in the same society, so prompts and budgets are equal."""
+    """One `generate` for each batch of calls. The society is the same, so prompts and budgets are."""
 
     def __init__(self, settings, sees: bool):
         loader = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM

@@ -10,9 +10,10 @@ INSTRUCTIONS = (
 )
 MAY_STOP = f'Once you know enough, say "{READY}" in place of a question.'
 ASK = "Ask the observer."
+ASK_ANOTHER = "Ask a different question, about another thing in the picture."
 CONCLUDE = "Now solve the problem."
 
-# Small untuned models restate the task when told to ask. Shown how, they ask.
+# Small untuned models restate the task when told to ask. Shown how, they ask; told to, they vary it.
 EXAMPLES = (
     (
         Problem("What season is it?", ("summer", "winter", "spring")),
@@ -49,8 +50,8 @@ async def monologue(
     news = state(problem, letters=letters)
     if problem.image:
         news = state(problem, caption=await describe(observer, problem.image), letters=letters)
-        for _ in range(turns):
-            talk.append(Message("user", f"{news}\n{ASK}"))
+        for turn in range(turns):
+            talk.append(Message("user", f"{news}\n{ASK_ANOTHER if turn and examples else ASK}"))
             question = await reasoner(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
             talk.append(Message("assistant", f"Question: {question}"))
             if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
@@ -65,8 +66,8 @@ def _worked_examples(letters: bool) -> list[Message]:
     talk = []
     for problem, caption, exchanges, right in EXAMPLES:
         news = state(problem, caption=caption, letters=letters)
-        for question, answer in exchanges:
-            talk += [Message("user", f"{news}\n{ASK}"), Message("assistant", f"Question: {question}")]
+        for cue, (question, answer) in zip((ASK, ASK_ANOTHER), exchanges, strict=True):
+            talk += [Message("user", f"{news}\n{cue}"), Message("assistant", f"Question: {question}")]
             news = f"Observer: {answer}"
         final = "ABC"[right] if letters else problem.choices[right]
         talk += [Message("user", f"{news}\n{CONCLUDE}"), Message("assistant", f"Answer: {final}")]

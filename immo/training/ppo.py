@@ -1,6 +1,5 @@
 """Stage 2: the members take turns, epoch by epoch. One learns while the others are its environment."""
 
-import itertools
 import math
 import random
 import statistics
@@ -52,10 +51,11 @@ def reinforce(stage: Stage) -> Record:
     reward = find_reward(ensemble.vouch_for(settings.reward))
     task, validation = load_for_training(settings.task, config.data)
     examples = sample(task.examples, settings.limit, config.seed)
+    pictured = sample([e for e in task.examples if e.problem.image], settings.limit, config.seed)
     size = min(settings.validation_size, settings.limit or settings.validation_size)
     validation = replace(validation, examples=sample(validation.examples, size, config.seed))
 
-    calls = rehearse(ensemble, next((e for e in examples if e.problem.image), examples[0]).problem)
+    calls = rehearse(ensemble, (pictured or examples)[0].problem)
     names = trainable_members(ensemble, settings.members, [call.member for call in calls])
     if settings.epochs < len(names):
         raise UserError(
@@ -69,7 +69,7 @@ def reinforce(stage: Stage) -> Record:
         while trainer.at.epoch < settings.epochs:
             member = names[trainer.at.epoch % len(names)]
             sees = any(call.image for call in calls if call.member == member)
-            trainer.train_epoch(member, _epoch_of(examples, sees, stage, trainer.at.epoch))
+            trainer.train_epoch(member, _epoch_of(pictured if sees else examples, stage, trainer.at.epoch))
             trainer.end_epoch(member, validation)
     trainer.publish_best()
     summary = {
@@ -79,13 +79,11 @@ def reinforce(stage: Stage) -> Record:
     return summary
 
 
-def _epoch_of(examples: Sequence[Example], images_only: bool, stage: Stage, epoch: int) -> list[Example]:
+def _epoch_of(examples: Sequence[Example], stage: Stage, epoch: int) -> list[Example]:
     order = random.Random(derive_seed(stage.config.seed, "ppo", epoch)).sample(
         range(len(examples)), len(examples)
     )
-    drawn = (examples[index] for index in order)
-    usable = (example for example in drawn if example.problem.image or not images_only)
-    return list(itertools.islice(usable, stage.config.ppo.epoch_size))
+    return [examples[index] for index in order[: stage.config.ppo.epoch_size]]
 
 
 class _Trainer:

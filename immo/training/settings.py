@@ -77,7 +77,7 @@ class PpoSettings(UpdateSettings):
     start: Literal["sft", "base"] = "sft"
     """The weights that PPO starts from, which are also its KL reference."""
     limit: PositiveInt | None = None
-    """Take a seeded sample of this many training problems."""
+    """Take a seeded sample of this many training problems; for a member that sees, of those with an image."""
     epochs: PositiveInt = 2
     """Epochs in all. Each trains one member, and the members take turns."""
     epoch_size: PositiveInt | None = None
