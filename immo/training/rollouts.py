@@ -14,6 +14,8 @@ from immo.training.dialogues import scripted
 from immo.training.rewards import Reward, reward_for
 from immo.training.settings import PpoSettings
 
+_LEAST_DOUBT = 0.001
+
 
 @dataclass(frozen=True, slots=True)
 class Group:
@@ -70,13 +72,17 @@ def roll_out(
     )
     if settings.advantage == "branch":
         for id, group in groups.items():
-            if keys := [turn.call.key for turn in group.episodes[0].turns if turn.member == member]:
-                groups[id] = replace(
-                    group, branch_key=random.Random(derive_seed(seed, id, "branch")).choice(keys)
-                )
+            if own := [turn for turn in group.episodes[0].turns if turn.member == member]:
+                groups[id] = replace(group, branch_key=_fork_among(own, derive_seed(seed, id, "branch")))
         forked = [group for group in groups.values() if group.branch_key]
         play(range(1, settings.group_size), lambda group: scripted(ensemble, _trunk_of(group)), forked)
     return list(groups.values())
+
+
+def _fork_among(turns: Sequence[Turn], seed: int) -> str:
+    """Favours the turns that the member was unsure of: a certain turn's branches would all be alike."""
+    doubts = [_LEAST_DOUBT + 1 - (turn.reply.confidence or 0.0) for turn in turns]
+    return random.Random(seed).choices(turns, doubts)[0].call.key
 
 
 def _trunk_of(group: Group) -> Script:

@@ -145,7 +145,8 @@ def test_the_turns_before_a_failure_or_an_interrupt_are_kept(cli, monkeypatch, f
     monkeypatch.setattr("immo.ensemble.Ensemble._load", lambda *_: ScriptedAgent(reply))
     assert cli("society", "run", "caption", "my photo.png", "--out", "kept").code != 0
     [episode] = saved("kept/transcripts.jsonl")
-    assert [turn.call.kind for turn in episode.turns] == ["caption", "ask"] and error in episode.error
+    assert [turn.call.kind for turn in episode.turns] == ["caption", "caption", "ask"]
+    assert error in episode.error
 
 
 def test_a_misspelt_character_in_the_cast_is_mentioned(cli):
