@@ -16,7 +16,7 @@ MODELS = $(if $(or $(wildcard $(RUN)/run.json),$(filter-out file,$(origin RUN)))
 READY := .venv/.installed
 DEV := .venv/.installed-dev
 
-.PHONY: demo prep sft ppo eval test test-real lint ablation bench presets
+.PHONY: demo prep sft ppo eval test test-real lint ablation study bench presets
 
 demo: $(READY)
 	@echo "The demo builds two tiny models from configs. CONFIG=paper, for sft, ppo and eval, is Vicuna-7B with BLIP-2."
@@ -50,6 +50,9 @@ lint: $(DEV)
 
 ablation: $(DEV)
 	$(BIN)/python -m benchmarks.ablation $(ARGS)
+
+study: presets
+	$(BIN)/python -m benchmarks.study --config "$(CONFIG)" --out "runs/study-$(basename $(notdir $(CONFIG)))" $(call flag,data,DATA) $(call flag,limit,LIMIT) $(ARGS)
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.speed $(call flag,data,DATA) $(ARGS)

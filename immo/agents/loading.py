@@ -12,7 +12,7 @@ import transformers as hf
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import nn
 
-from immo.agents.attention import attend_without_repeating
+from immo.agents.attention import speed_up_attention
 from immo.agents.building import build
 from immo.agents.cpu_linear import speed_up_frozen_linears
 from immo.agents.families import Family, family_of
@@ -88,7 +88,7 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
-        attend_without_repeating(family.text_config)
+        speed_up_attention(model.config)
         speed_up_frozen_linears(model)
     model.eval()
     return family
