@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from immo.agents import cpu_linear, local
+from immo.agents import local
 from immo.agents.local import LocalAgent
 from immo.agents.scoring import passes
 from immo.agents.settings import MemberSettings
@@ -284,13 +284,3 @@ def test_a_quantized_base_trains_and_is_saved_as_an_adapter_never_merged(family,
     )
     loaded = peft.get_peft_model_state_dict(plain)
     assert all(loaded[name].equal(value) for name, value in agent.trainable().items())
-
-
-def test_the_fast_cpu_linear_equals_torchs():
-    torch.manual_seed(0)
-    layer, x = torch.nn.Linear(256, 384).requires_grad_(False), torch.randn(2, 5, 256, requires_grad=True)
-    expected = layer(x)
-    cpu_linear.speed_up_frozen_linears(layer)
-    torch.testing.assert_close(layer(x), expected, atol=1e-5, rtol=1e-5)
-    gradients = (torch.autograd.grad(y.square().sum(), x) for y in (layer(x), expected))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
