@@ -14,6 +14,7 @@ _AVAILABLE = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+DTYPES = (torch.float32, torch.bfloat16) if torch.cpu._is_avx512_bf16_supported() else (torch.float32,)
 
 
 def speed_up_frozen_linears(model: nn.Module) -> None:
@@ -25,9 +26,7 @@ def speed_up_frozen_linears(model: nn.Module) -> None:
 
 def suits(*tensors: Tensor) -> bool:
     """Whether `linear` can take them. It has no gradient."""
-    return _AVAILABLE and all(
-        tensor.dtype in (torch.float32, torch.bfloat16) and not tensor.requires_grad for tensor in tensors
-    )
+    return _AVAILABLE and all(tensor.dtype in DTYPES and not tensor.requires_grad for tensor in tensors)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

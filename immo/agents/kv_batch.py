@@ -15,6 +15,8 @@ _SHORTEST_SHARED_PREFIX = 8
 _PREFILL_TOKENS = 2048
 _PADDING_SLACK = 64
 
+Pieces = Sequence[Tensor]
+
 
 class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
     """Writes into room set aside beforehand, where DynamicLayer copies all its states at every token."""
@@ -37,14 +39,17 @@ class _ReservedLayer(DynamicLayer):  # type: ignore[misc]
 class _States:
     """Rows' states side by side, padded on the left so that all end at `cursor`, with room after it."""
 
-    def __init__(self, rows: Sequence[Tensor], room: int) -> None:
-        self.cursor = max(row.shape[2] for row in rows)
-        self.starts = [self.cursor - row.shape[2] for row in rows]
-        layers, heads, _, width = rows[0].shape
-        self.all_LBHTD = rows[0].new_empty(layers, len(rows), heads, self.cursor + room, width)
-        for index, (row, start) in enumerate(zip(rows, self.starts, strict=True)):
-            self.all_LBHTD[:, index, :, :start] = 0
-            self.all_LBHTD[:, index, :, start : self.cursor] = row
+    def __init__(self, rows: Sequence[Pieces], room: int) -> None:
+        self.cursor = max(map(_tokens_in, rows))
+        self.starts = [self.cursor - _tokens_in(row) for row in rows]
+        like = next(piece for row in rows for piece in row)
+        layers, heads, _, width = like.shape
+        self.all_LBHTD = like.new_empty(layers, len(rows), heads, self.cursor + room, width)
+        for index, (row, at) in enumerate(zip(rows, self.starts, strict=True)):
+            self.all_LBHTD[:, index, :, :at] = 0
+            for piece in row:
+                self.all_LBHTD[:, index, :, at : at + piece.shape[2]] = piece
+                at += piece.shape[2]
 
     def row(self, index: int, length: int | None = None) -> Tensor:
         start = self.starts[index]
@@ -83,15 +88,15 @@ class KvBatch:
         distinct = dict(zip(keys, contexts, strict=True))
         shared = min(common_length(keys), min(map(len, keys)) - 1)
         known = self._prefixes.longest(keys[0][:shared])
-        if len(distinct) > 1 and shared - (0 if known is None else known.shape[2]) >= _SHORTEST_SHARED_PREFIX:
+        if len(distinct) > 1 and shared - _tokens_in(known) >= _SHORTEST_SHARED_PREFIX:
             [(opening, _)] = self._prefill([(contexts[0], known, shared)])
             self._prefixes.store(keys[0][:shared], opening)
 
         # The last token is always run, for its logits.
         work = [(context, self._prefixes.longest(key[:-1]), len(key)) for key, context in distinct.items()]
         done = dict(zip(distinct, self._prefill(work), strict=True))
-        earlier = [self._states.row(index) for index in range(len(self._keys))] if self._states else []
-        self._states = _States(earlier + [done[key][0] for key in keys], room)
+        earlier = [[self._states.row(index)] for index in range(len(self._keys))] if self._states else []
+        self._states = _States(earlier + [[done[key][0]] for key in keys], room)
         self._keys += keys
         return torch.stack([done[key][1] for key in keys])
 
@@ -108,23 +113,22 @@ class KvBatch:
         embeds_B1D = self._family.embed(torch.tensor(tokens, device=self._family.device)[:, None], ())
         return self._family.forward((slice(None), -1), inputs_embeds=embeds_B1D, **self._states.extend(1))[1]
 
-    def _prefill(self, work: Sequence[tuple[Context, Tensor | None, int]]) -> list[tuple[Tensor, Tensor]]:
+    def _prefill(self, work: Sequence[tuple[Context, Pieces, int]]) -> list[tuple[Tensor, Tensor]]:
         """For each (context, known states, end): the states up to `end`, and the logits there."""
-        begins = [0 if known is None else known.shape[2] for _, known, _ in work]
+        begins = [_tokens_in(known) for _, known, _ in work]
         lengths = [end - begin for (_, _, end), begin in zip(work, begins, strict=True)]
         results: dict[int, tuple[Tensor, Tensor]] = {}
         for group in _groups_of_like_length(lengths):
             contexts, knowns, ends = zip(*(work[index] for index in group), strict=True)
             embeds_BTD = self._embed(contexts, [begins[index] for index in group], ends)
             at = (list(range(len(group))), [lengths[index] - 1 for index in group])
-            like = next((known for known in knowns if known is not None), None)
-            if like is None:
+            if not any(knowns):
                 cache = DynamicCache()
                 logits_BV = self._family.forward(at, inputs_embeds=embeds_BTD, cache=cache)[1]
                 all_LBHTD = torch.stack([t for layer in cache.layers for t in (layer.keys, layer.values)])
                 rows = [all_LBHTD[:, row, :, :end] for row, end in enumerate(ends)]
             else:
-                states = _States([like[:, :, :0] if k is None else k for k in knowns], embeds_BTD.shape[1])
+                states = _States(knowns, embeds_BTD.shape[1])
                 inputs = states.extend(embeds_BTD.shape[1])
                 inputs["position_ids"] = inputs["position_ids"].clamp(max=max(ends) - 1)
                 logits_BV = self._family.forward(at, inputs_embeds=embeds_BTD, **inputs)[1]
@@ -144,6 +148,10 @@ class KvBatch:
             )
         ]
         return self._family.embed(padded(pieces, self._family.device)[0], features)
+
+
+def _tokens_in(pieces: Pieces) -> int:
+    return sum(piece.shape[2] for piece in pieces)
 
 
 def _groups_of_like_length(lengths: Sequence[int]) -> list[list[int]]:
