@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from immo.ensemble import open_ensemble
+from immo.errors import UserError
 from immo.evaluation import compare, eval_folder, evaluate, wording
 from immo.evaluation.comparison import swap_drop
 from immo.evaluation.folder import EvalFolder
@@ -73,7 +74,8 @@ class Study:
 
     def control(self, task: str) -> Path:
         """With no turns to write, prep needs no teacher: each dialogue is a caption and the gold answer."""
-        changes = ["society=caption-only", f"prep.task={task}", "prep.turns=0", "sft.members=[reasoner]"]
+        changes = [f"prep={{task: {task}, turns: 0, teacher: teacher}}"]
+        changes += ["society=caption-only", "sft.members=[reasoner]"]
         request = Request(self.out / f"control-{task}", self.config, overrides=[*self.overrides, *changes])
         self.step(f"train-control-{task}", lambda: pipeline.sft(request))
         return request.out
@@ -145,10 +147,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     began = study.step("settings", lambda: asked)
     if any(began[key] != value for key, value in asked.items()):
         parser.error(f"{study.out} began with {began['config']} and {began['overrides']}. Use another --out.")
-    for name in arguments.rows:
-        for task in arguments.tasks:
-            if task in ROWS[name].tasks:
-                study.measure(name, task)
+    try:
+        for name in arguments.rows:
+            for task in arguments.tasks:
+                if task in ROWS[name].tasks:
+                    study.measure(name, task)
+    except UserError as error:
+        parser.exit(2, f"Error: {error}\n")
     text = summary(study.out)
     (study.out / "table.md").write_text(text + "\n")
     print(text)
