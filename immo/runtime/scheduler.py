@@ -1,6 +1,7 @@
 """Many episodes at once, their calls gathered into one batch per member."""
 
 import asyncio
+import inspect
 import itertools
 import json
 import random
@@ -67,9 +68,18 @@ class _Scene:
     async def play(self, problem: Problem, key: str = "") -> str:
         # Not seeded by rollout: a branch must meet the draws that its trunk met.
         rng = random.Random(derive_seed(self.job.seed, self.job.id, key))
-        answer = await self.society.play(problem, self, rng)
+        name = self.society.name
+        try:
+            answer = await self.society.play(problem, self, rng)
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # It is no `Exception`, so it would end the task and leave the episode live for ever.
+            raise RuntimeError(f"the society {name} awaited something that was cancelled") from error
         if answer is None:
-            raise TypeError(f"the society {self.society.name} returned None, not its answer")
+            raise TypeError(f"the society {name} returned None, not its answer")
+        if inspect.isawaitable(answer):
+            raise TypeError(f"the society {name} returned a call, not its reply. Write `return await`")
         return str(answer)
 
     def note(self, name: str, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import types
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -40,23 +41,30 @@ class Society:
         name = self.name or self.function.__name__
         if not inspect.iscoroutinefunction(self.function):
             raise UserError(f"The society {name} must be declared with `async def`.")
-        parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+        try:
+            parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
+        except NameError as error:
+            raise UserError(f"The annotations of {name} are read when it runs, but {error}.") from error
         roles = [p for p in parameters if p.kind is not p.KEYWORD_ONLY and p.name != _GENERATOR]
         options = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != _GENERATOR}
         derived = {
             "name": name,
             "settings": _checked(name, self.settings, options),
             "roles": tuple(p.name for p in roles),
-            "_panels": frozenset(p.name for p in roles if typing.get_origin(p.annotation) in _SEQUENCES),
+            "_panels": frozenset(p.name for p in roles if _declared(p) in _SEQUENCES),
             "_optional": frozenset(p.name for p in roles if p.default is None),
             "_takes_generator": any(p.name == _GENERATOR for p in parameters),
         }
         for attribute, value in derived.items():
             object.__setattr__(self, attribute, value)
         for role in roles:
-            members = self.cast.get(role.name, "")
-            if not isinstance(members, str) and (role.annotation is Role or not members):
-                wanted = "one member, not a list" if role.annotation is Role else "at least one member"
+            if role.default is not None and role.default is not role.empty:
+                raise UserError(
+                    f"{name} takes {role.name} as a role. To make it a setting, put it after `*`."
+                )
+            members, single = self.cast.get(role.name, ""), _declared(role) is Role
+            if not isinstance(members, str) and (single or not members):
+                wanted = "one member, not a list" if single else "at least one member"
                 raise UserError(f"cast.{role.name}: this role of {name} takes {wanted}.")
 
     def play(self, problem: Problem, stage: Stage, rng: random.Random) -> Awaitable[Any]:
@@ -81,6 +89,15 @@ class Society:
             if entry and depth < len(parts) and parts[depth].isdigit():
                 return entry[int(parts[depth]) % len(entry)]
         return None
+
+
+def _declared(role: inspect.Parameter) -> Any:
+    """The class in a role's annotation, without `| None` or an item type."""
+    annotation = role.annotation
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        others = [option for option in typing.get_args(annotation) if option is not types.NoneType]
+        annotation = others[0] if len(others) == 1 else annotation
+    return typing.get_origin(annotation) or annotation
 
 
 def _checked(name: str, given: Mapping[str, Any], options: Mapping[str, inspect.Parameter]) -> dict[str, Any]:

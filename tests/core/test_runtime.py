@@ -8,6 +8,7 @@ from immo.episode import ImageRef, Problem, Reply
 from immo.errors import UserError
 from immo.runs.transcripts import episode_from_json, episode_to_json
 from immo.runtime import Job, Role, Runtime, Society
+from immo.societies.artist import artist
 from immo.societies.blind import blind
 from immo.societies.caption_only import caption_only
 from immo.societies.monologue import monologue
@@ -60,6 +61,33 @@ def test_one_episodes_failure_is_recorded_and_sinks_no_other():
     assert episodes["b"].error == "ZeroDivisionError: division by zero"
 
 
+async def forgets_to_await(problem, reasoner):
+    return reasoner(problem.question)
+
+
+async def awaits_a_cancelled_call(problem, reasoner):
+    call = reasoner(problem.question)
+    call.cancel()
+    return await call
+
+
+@pytest.mark.parametrize(
+    ("society", "message"), [(forgets_to_await, "return await"), (awaits_a_cancelled_call, "was cancelled")]
+)
+def test_a_slip_with_await_fails_the_episode_also_when_nested(society, message):
+    members = {"reasoner": echo(), "inner": Society(society)}
+    assert message in play(society, Problem("a"), members).error
+    assert message in play(panel, Problem("a"), members, cast={"chair": "inner"}).error
+
+
+def test_an_optional_panel_is_a_list_or_none():
+    async def jury(problem, voters: Sequence[Role] | None = None):
+        return str(voters and [voter.path for voter in voters])
+
+    assert play(jury, Problem("a"), {}).answer == "None"
+    assert play(jury, Problem("a"), {}, cast={"voters": "reasoner"}).answer == "['voters/0']"
+
+
 def test_it_runs_inside_a_running_event_loop():
     async def notebook():
         return play(panel, Problem("a"), {"reasoner": echo()}).answer
@@ -85,12 +113,21 @@ def test_a_society_is_awaited_like_any_member():
     assert "contains itself" in play(panel, Problem("a"), members, cast={"chair": "inner"}).error
 
 
+async def lacks_a_star(problem, reasoner, turns=2): ...
+
+
+async def lacks_an_import(problem, reasoner: "Speaker"): ...  # noqa: F821
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ((monologue, {"turn": 3}), "Did you mean 'turns'"),
         ((monologue, {"turns": -1}), r"societies\.monologue\.turns"),
         ((panel, {}, {"chair": ["a", "b"]}), "one member, not a list"),
+        ((artist, {}, {"painter": ["a"]}), "one member, not a list"),
+        ((lacks_a_star,), "takes turns as a role"),
+        ((lacks_an_import,), "'Speaker' is not defined"),
         ((lambda problem: "",), "async def"),
     ],
 )
