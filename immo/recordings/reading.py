@@ -117,7 +117,7 @@ def _cues(path: Path) -> Iterator[Span]:
     for n, following in zip(timed, [*timed[1:], len(rows)], strict=False):
         body = "\n".join(row.strip() for row in rows[n + 1 : following])
         if following < len(rows):  # The next cue's number or name, even if no blank line precedes it.
-            body = re.sub(r"(?:^|\n)(?:\d+|\n.*)\n?\Z", "", body)
+            body = re.sub(r"(?:^|\n)(?:\d+|\n.*)\Z|\n\n.*\n\Z", "", body)
         text = _MARKUP.sub("", _SPEAKER.sub(r"\1: ", re.split(r"\n\n+NOTE\b", f"\n{body}")[0]))
         start, end = match.groups() if (match := _CUE_TIMES.match(rows[n])) else (rows[n], "")
         if (span := _span(start, end, html.unescape(text), f"{path}, line {n + 1}")).text:

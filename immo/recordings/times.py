@@ -10,7 +10,8 @@ _CLOCK = r"(?:\d+:){1,2}\d\d(?:[.,]\d+)?"
 _NUMBER = r"-?\d+(?:\.\d+)?"
 # A bare number is a time only at the start of a line, and not as a list's "1." or a count of things.
 _TIME = re.compile(
-    rf"(?<![\w.:])({_CLOCK}|{_NUMBER}(?=\s*(?:s|secs?|seconds?)\b))|^\s*({_NUMBER})(?=\s*(?::\s|\.?$))",
+    rf"(?<![\w.:])({_CLOCK}|{_NUMBER}(?=\s*(?:s|secs?|seconds?)\b))"
+    rf"|^\s*(?:- +)?({_NUMBER})(?=\s*(?::\s|\.?$))",
     re.MULTILINE | re.IGNORECASE,
 )
 

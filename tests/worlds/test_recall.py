@@ -48,6 +48,11 @@ def test_a_democracy_ranks_by_votes_then_by_place_and_counts_a_time_once_per_deb
     assert episode.notes["fallbacks"] == {"no readable time": 1}
 
 
+def test_a_bare_time_after_the_bullet_is_a_vote():
+    episode = play(recall, KEYS, {"reasoner": debaters(["12: wash\n- 15: dry"] * 4)}, clean_up=False)
+    assert (episode.notes["times"], episode.notes["fallbacks"]) == ([12, 15], {})
+
+
 def test_in_a_monarchy_the_editor_concludes_from_the_final_statements():
     model = debaters()
     episode = play(recall, KEYS, {"reasoner": model}, structure="monarchy", clean_up=False)

@@ -83,6 +83,12 @@ def test_a_speaker_is_kept_and_an_empty_cue_left_out(saved):
     assert read_recording(path).lines == (Line(2, "Ann: 1 < 2"),)
 
 
+@pytest.mark.parametrize(("body", "text"), [("7", "7"), ("Room\n42", "Room 42"), (" \nhello", "hello")])
+def test_a_cues_last_line_is_not_taken_for_the_next_cues_name(saved, body, text):
+    path = saved("a.vtt", f"WEBVTT\n\n00:00.000 --> 00:02.000\n{body}\n\n00:02.000 --> 00:04.000\nend")
+    assert read_recording(path).lines == (Line(1, text), Line(3, "end"))
+
+
 @pytest.mark.parametrize("delimiter", [",", ";"])
 def test_epic_kitchens_is_sorted_by_time_and_its_unique_actions_become_queries(saved, delimiter):
     path = saved("a#b.csv", EPIC.replace(",", delimiter).replace("cup;", "cup,"))
