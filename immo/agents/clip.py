@@ -18,7 +18,12 @@ class Clip(Maker):
         self.model = load_pretrained(AutoModel, member)
         if not isinstance(self.model, CLIPModel):
             raise UserError(f"{member.model} is not a CLIP model. Try openai/clip-vit-base-patch32.")
-        self.processor = CLIPProcessor.from_pretrained(member.model)
+        try:
+            self.processor = CLIPProcessor.from_pretrained(member.model)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot load the processor of {member.model}. Save it beside the model's weights."
+            ) from error
 
     @torch.no_grad()
     def make(self, call: Call) -> Score:

@@ -1,19 +1,20 @@
 """Text to image: a diffusers pipeline, or an OpenAI-compatible image endpoint."""
 
 import base64
-import io
 from collections.abc import Callable
 
 import openai
 from PIL import Image
 from pydantic import NonNegativeFloat, PositiveInt
 
+from immo.agents.endpoint_faults import fault_for, quote
 from immo.agents.endpoint_keys import read_key, without_key
 from immo.agents.endpoint_settings import EndpointSettings
 from immo.agents.maker import FolderSettings, Maker, load_pretrained, read_settings
 from immo.agents.settings import MemberSettings
-from immo.episode import Call
+from immo.episode import Call, ImageRef
 from immo.errors import UserError, import_extra
+from immo.images import open_image
 from immo.works import Painting
 
 
@@ -82,12 +83,13 @@ def _endpoint_brush(model: str, endpoint: EndpointSettings, settings: PainterSet
                 reply = client.post(url, json=body, headers={"authorization": f"Bearer {key}"} if key else {})
         except Exception as error:
             raise UserError(without_key(f"Cannot reach {url}: {error}. Check endpoint.url.", key)) from None
+        if reply.status_code in (401, 403):
+            raise fault_for(reply.status_code, reply.headers, "", endpoint)
         try:
-            return Image.open(io.BytesIO(base64.b64decode(reply.json()["data"][0]["b64_json"]))).convert(
-                "RGB"
-            )
-        except (LookupError, OSError, TypeError, ValueError):
-            said = without_key(reply.text, key)[:300]
+            content = base64.b64decode(reply.json()["data"][0]["b64_json"])
+        except (LookupError, TypeError, ValueError):
+            said = quote(without_key(reply.text, key))
             raise UserError(f"{url} sent no `b64_json` picture, but {reply.status_code}: {said}") from None
+        return open_image(ImageRef(f"from {url}", lambda: content))
 
     return brush

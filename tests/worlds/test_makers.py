@@ -84,12 +84,22 @@ def test_an_endpoint_paints_the_plain_input_beside_the_prompt(society, image_ser
     ]
 
 
-@pytest.mark.parametrize("fault", [(401, "secret-key-1 is wrong"), (200, {"data": [{"url": "a.png"}]})])
-def test_an_endpoint_that_sends_no_picture_is_quoted_without_the_key(image_server, monkeypatch, fault):
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ((401, "secret-***-1 is wrong"), "Check the key in PAINT_KEY"),
+        ((400, "secret-key-1 may not"), "no `b64_json` picture, but 400"),
+        ((200, {"data": [{"url": "a.png"}]}), "no `b64_json` picture, but 200"),
+        ((200, {"data": [{"b64_json": "AAAA"}]}), "not in a format that immo reads"),
+    ],
+)
+def test_an_endpoint_that_sends_no_picture_is_explained_without_the_key(
+    image_server, monkeypatch, fault, message
+):
     monkeypatch.setenv("PAINT_KEY", "secret-key-1")
     image_server.fault = fault
     painter = load(kind="painter", model="m", endpoint={"url": image_server.url, "key_env": "PAINT_KEY"})
-    with pytest.raises(UserError, match=f"no `b64_json` picture, but {fault[0]}") as raised:
+    with pytest.raises(UserError, match=message) as raised:
         painter.make(ask("a fox"))
     assert "secret" not in str(raised.value)
     assert image_server.requests[0][1] == "Bearer secret-key-1"
@@ -104,6 +114,12 @@ def test_sculpt_saves_meshes_views_and_scores(society, shap_e, clip):
     view = pixels(results["plain"].replace(".glb", "-back.png"))
     assert view[0, 0].min() == 255 > view[16, 16].max()
     assert {"plain_clip_score", "society_clip_score"} <= results.keys()
+
+
+def test_a_clip_model_saved_without_its_processor_is_explained(clip, tmp_path):
+    CLIPModel.from_pretrained(clip).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="Cannot load the processor"):
+        load(kind="clip", model=str(tmp_path))
 
 
 def test_an_empty_sculpture_is_explained(shap_e):
