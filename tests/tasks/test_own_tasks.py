@@ -178,6 +178,25 @@ def test_without_a_split_column_training_validation_and_report_are_apart_by_imag
     assert ids(load_task(name, DataSettings(split_seed=1), "test")) != ids(test)
 
 
+def test_the_held_out_rows_are_the_same_from_any_working_directory(tmp_path, monkeypatch):
+    name = catalogue(tmp_path / "data")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    assert ids(load_task("../data/q.csv", DataSettings(), "test")) == ids(
+        load_task(name, DataSettings(), "test")
+    )
+
+
+def test_images_in_a_folder_beside_the_tables_keep_their_split_when_both_move(tmp_path):
+    photos(tmp_path / "here/images", *(f"{n}.png" for n in range(30)))
+    (tmp_path / "here/tables").mkdir()
+    rows = [("Q", f"../images/{n}.png", "x") for n in range(30)]
+    write(tmp_path / "here/tables/q.csv", as_csv([("question", "image", "answer"), *rows]))
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+    here, there = (str(tmp_path / place / "tables/q.csv") for place in ("here", "there"))
+    assert ids(load_task(here, DataSettings(), "test")) == ids(load_task(there, DataSettings(), "test"))
+
+
 def test_groups_stay_together_with_all_that_share_their_photos(tmp_path):
     # Each group of three rows shares a photo with its neighbour, which joins them in sixes.
     name = catalogue(tmp_path, group=lambda n: f"product {n // 3}")

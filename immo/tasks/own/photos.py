@@ -25,7 +25,8 @@ class Photos:
     """Looks for each image once, as Windows and macOS would: either slash, and any letter case."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
+        self._root = root.resolve() if ".." in root.parts else root.absolute()
+        self._names: dict[str, str] = {}
         self._found: dict[str, tuple[ImageRef, str] | BadRow] = {}
         self._listings: dict[Path, dict[str, list[str]]] = {}
 
@@ -48,14 +49,18 @@ class Photos:
         if _ADDRESS.match(written):
             raise BadRow(f"the image {quoted(written)} is an address; download it and give its path")
         # Windows' "Copy as path" adds the quotes.
-        path = self._root / os.path.expanduser(written.strip('"').replace("\\", "/"))  # noqa: PTH111
+        given = Path(os.path.expanduser(written.strip('"').replace("\\", "/")))  # noqa: PTH111
+        path = self._root / given
         found = path if os.path.isfile(path) else self._in_any_case(path)  # noqa: PTH113
         if found is None:
             raise BadRow(f"the image {quoted(written)} is missing from {self._root}")
         source = os.path.normpath(found)
+        name = source.removeprefix(f"{self._root}{os.sep}")
+        if name == source and not given.is_absolute():  # Such as ../images/1.jpg, which moves with the table.
+            name = os.path.relpath(source, self._root)
         if ".." in written and not os.path.isfile(source):  # noqa: PTH113
             source = os.path.realpath(found)
-        return ImageRef(source), source.removeprefix(f"{self._root}{os.sep}")
+        return ImageRef(source), self._names.setdefault(source, name)
 
     def _in_any_case(self, path: Path) -> Path | None:
         folder = Path(path.anchor)
