@@ -3,17 +3,27 @@
 from pathlib import Path
 
 from immo.ensemble import Ensemble
+from immo.runs.files import Record
 from immo.runs.folder import Run
 from immo.runtime import Society
 from immo.tasks import Task, load_task
+from immo.tasks.loading import built_in_name
 from immo.terminal import say
 
 
 def task_for(ensemble: Ensemble, name: str, split: str | None, limit: int | None) -> Task:
     """A file that the members were trained on gives its held-out share. All seeds draw one sample."""
     data = ensemble.config.data
-    trained = _file_name(name) in _trained_on(ensemble)
-    return load_task(name, data, split, limit=limit, seed=data.split_seed, trained=trained)
+    hold_outs = [] if built_in_name(name) else _hold_outs(ensemble, name)
+    if any(hold_out != hold_outs[0] for hold_out in hold_outs):
+        say(
+            f"Warning: the members' runs differ in data.split_seed or its shares. Unless {name} has splits "
+            "of its own, some member has trained on rows that are scored here.",
+            "yellow",
+        )
+    # Any other seed or share would draw rows that were trained on.
+    as_trained = data.model_copy(update=hold_outs[0]) if hold_outs else data
+    return load_task(name, as_trained, split, limit=limit, seed=data.split_seed, trained=bool(hold_outs))
 
 
 def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
@@ -26,11 +36,15 @@ def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
         say(f"  {name}: {member.label}{trained}")
 
 
-def _trained_on(ensemble: Ensemble) -> set[str]:
-    """By file name alone, so that moving the file or the run never lets training rows into an eval."""
+def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:
+    """How each run that trained on the file split it. Files go by name, since they and runs get moved."""
     runs = [Run.open(member.run) for member in ensemble.config.members.values() if member.run]
     configs = [run.config for run in (ensemble.run, *runs) if run]
-    return {_file_name(task) for config in configs for task in (config.prep.task, config.ppo.task)}
+    return [
+        config.data.model_dump(include={"split_seed", "test_share", "val_share"})
+        for config in configs
+        if _file_name(task) in (_file_name(config.prep.task), _file_name(config.ppo.task))
+    ]
 
 
 def _file_name(task: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from immo.config import load_config
+from immo.evaluation.folder import EvalFolder
 from immo.runs.folder import Run
 
 
@@ -48,6 +49,24 @@ def test_a_run_is_never_scored_on_the_rows_that_it_trained_on(cli, table, loads)
     result = cli("eval", "--task", table, "--run", "run", "--json").json
     assert (result["split"], result["n"]) == ("test", 3)
     assert Path(result["folder"]).parent == Path("run/evals")
+
+
+def test_the_held_out_share_is_drawn_as_the_run_that_trained_drew_it(cli, table, loads):
+    def scored(*arguments):
+        outcome = cli("eval", "--task", table, *arguments, "--json")
+        return [each.id for each in EvalFolder(Path(outcome.json["folder"])).outcomes()], outcome.err
+
+    for name, seed in (("run", 3), ("other", 4)):
+        settings = [f"ppo.task={table}", "data.test_share=0.25", f"data.split_seed={seed}"]
+        Run(Path(name)).save_config(load_config("small", settings))
+    held_out, _ = scored("--run", "run")
+    assert scored("--run", "other")[0] != held_out
+    assert scored("--run", "run", "--set", "data.split_seed=4", "--set", "data.test_share=0.5")[0] == held_out
+    borrowed, notices = scored("--set", "members.reasoner.run=run")
+    assert borrowed == held_out and "Warning" not in notices
+    assert (
+        "trained on rows that are scored" in scored("--run", "other", "--set", "members.reasoner.run=run")[1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,6 +122,13 @@ def test_score_refuses_transcripts_of_other_problems_with_the_same_ids(cli, tabl
     Path(table).write_text(Path(table).read_text().replace("number 3", "number three"))
     outcome = cli("score", "eval", "--task", table)
     assert outcome.code == 2 and "line 4: 'p3' had another question" in outcome.err
+
+
+def test_score_never_exports_over_the_transcripts_that_it_reads(cli, table, loads):
+    cli("eval", "--task", table, "--out", "eval")
+    assert (
+        "would overwrite" in cli("score", "eval", "--task", table, "--export", "eval/transcripts.jsonl").err
+    )
 
 
 def test_score_counts_what_is_unparsed_failed_and_missing(cli, table):

@@ -2,11 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option, Typer
 
 from immo import processes
+from immo.agents.settings import Stage
 from immo.cli.options import (
     CastOption,
     ConfigOption,
@@ -51,7 +52,7 @@ ExportOption = Annotated[
     Path | None, Option("--export", metavar="FILE", help="Write the answers in the benchmark's own format.")
 ]
 
-_STAGES = ("base", "sft", "ppo")
+_STAGES = get_args(Stage)
 _WIDEST_CONFUSION = 8
 
 
@@ -127,11 +128,12 @@ def score_command(
     changes = flags({"data.path": data, "data.question": question})
     settings = validate(merge(changes, parse_overrides(overrides or ()))).data
     problems = load_task(task, settings, split, need_images=False)
+    file = EvalFolder(replies).transcripts if replies.is_dir() else replies
     if export:
+        if export.resolve() == file.resolve():
+            raise UserError(f"--export would overwrite {file}. Name another file.")
         check_exportable(problems)
-        if export.resolve() == replies.resolve():
-            raise UserError(f"--export would overwrite {replies}. Name another file.")
-    given = read_replies(EvalFolder(replies).transcripts if replies.is_dir() else replies, problems)
+    given = read_replies(file, problems)
     _show(score(problems, given), as_json)
     if export:
         _export(problems, given, export)
