@@ -1,10 +1,12 @@
 """Playing a society on a user's own input, and keeping what happened."""
 
 import itertools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from immo.ensemble import Ensemble
 from immo.episode import Episode, Problem, Turn
@@ -60,16 +62,33 @@ def play_and_save(
     folder.mkdir(parents=True, exist_ok=True)
     if temperature is None:
         temperature = hook(society, "TEMPERATURE") or 0.0
-    job = Job(society, problem, name, seed=ensemble.config.seed, temperature=temperature, on_turn=on_turn)
+    seed, choose = ensemble.config.seed, ensemble.config.eval.choose
+    job = Job(society, problem, name, seed=seed, temperature=temperature, choose=choose, on_turn=on_turn)
     with Runtime(ensemble) as runtime:
         episode = runtime.submit(job)
         try:
             while runtime.live:
                 runtime.step()
             if episode.error is None and (wrap_up := hook(society, "wrap_up")):
-                episode.notes[RESULTS] = dict(wrap_up(Played(episode, society, ensemble, folder, reference)))
+                results = wrap_up(Played(episode, society, ensemble, folder, reference))
+                episode.notes[RESULTS] = _storable(results, society)
         finally:
             unfinished = episode.answer is None and episode.error is None
             kept = replace(episode, error="Stopped before the end.") if unfinished else episode
             append_lines(folder / TRANSCRIPT, [episode_to_json(kept, folder)])
     return episode
+
+
+def results_of(episode: Episode) -> Mapping[str, Any]:
+    """A society without a `wrap_up` may keep any note under that name."""
+    results = episode.notes.get(RESULTS)
+    return results if isinstance(results, Mapping) else {}
+
+
+def _storable(results: Any, society: Society) -> dict[str, Any]:
+    """Checked before it joins the notes, where it would take the whole transcript down with it."""
+    try:
+        json.dumps(storable := dict(results))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{society.name}'s wrap_up must return a dict of JSON values: {error}.") from error
+    return storable

@@ -36,6 +36,10 @@ DataOption = Annotated[
 QuestionOption = Annotated[
     str | None, Option("--question", metavar="TEXT", help="The question for plain labelled photos.")
 ]
+TranscriptOption = Annotated[
+    Path | None,
+    Option("--out", metavar="FOLDER", help="For the transcript. Default: a new folder in runs/societies."),
+]
 LimitOption = Annotated[int | None, Option("--limit", min=1, metavar="N", help="Take a seeded sample of N.")]
 
 

@@ -182,6 +182,36 @@ def test_mistakes_are_named_before_anyone_speaks(cli, agent, arguments, message)
     assert message in outcome.err
 
 
+def test_a_choice_is_picked_as_configured(cli, agent):
+    cli(
+        "society",
+        "run",
+        "blind",
+        "Which?",
+        "--choice",
+        "a",
+        "--choice",
+        "b",
+        "--set",
+        "eval.choose=likelihood",
+    )
+    assert {call.choose for call in agent.calls} == {"likelihood"}
+
+
+def test_results_that_are_not_json_do_not_cost_the_transcript(cli):
+    Path("odd.py").write_text(OWN_SOCIETY.replace('{"right":', '{"file": played.folder, "right":'))
+    outcome = cli("society", "run", "odd.py:echo", "Hello", "--out", "kept")
+    assert outcome.code == 2 and "wrap_up must return a dict of JSON values" in outcome.err
+    assert [episode.answer for episode in saved("kept/transcripts.jsonl")] == ["<say>"]
+
+
+def test_a_society_may_keep_a_note_named_results(cli):
+    Path("find.py").write_text(
+        "async def find(problem, a):\n    a.note('results', [1, 2])\n    return 'found'\n"
+    )
+    assert "results: [1, 2]" in cli("society", "run", "find.py:find", "Hello").out
+
+
 def test_from_python_episodes_gather_in_one_transcript():
     ensemble = open_ensemble("small")
     society = ensemble.society("role-play", max_messages=2)

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from immo.cli.commands.society import OutOption
 from immo.cli.options import (
     CastOption,
     ConfigOption,
@@ -20,6 +19,7 @@ from immo.cli.options import (
     SetOption,
     StageOption,
     TaskOption,
+    TranscriptOption,
     TrustOption,
     flags,
 )
@@ -55,7 +55,7 @@ def economy(
     endowment: Annotated[
         int, Option("--endowment", min=1, metavar="COINS", help="A new purse. With twice this, one spawns.")
     ] = _USUAL.endowment,
-    out: OutOption = None,
+    out: TranscriptOption = None,
     config: ConfigOption = None,
     run: RunOption = None,
     stage: StageOption = None,

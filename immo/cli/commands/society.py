@@ -17,6 +17,7 @@ from immo.cli.options import (
     RunOption,
     SetOption,
     StageOption,
+    TranscriptOption,
     TrustOption,
     flags,
 )
@@ -25,7 +26,7 @@ from immo.cli.society_input import Case, read_cases
 from immo.ensemble import Ensemble, open_ensemble
 from immo.episode import Episode, Problem, Turn
 from immo.errors import UserError
-from immo.playing import RESULTS, TRANSCRIPT, new_folder, play_and_save
+from immo.playing import RESULTS, TRANSCRIPT, new_folder, play_and_save, results_of
 from immo.runtime import Society
 from immo.societies import built_in
 from immo.societies.debate import INNER_STEPS
@@ -35,10 +36,6 @@ from immo.terminal import say
 
 TemperatureOption = Annotated[
     float | None, Option("--temperature", min=0, metavar="T", help="0 is greedy. Default: the society's own.")
-]
-OutOption = Annotated[
-    Path | None,
-    Option("--out", metavar="FOLDER", help="For the transcript. Default: a new folder in runs/societies."),
 ]
 
 
@@ -71,7 +68,7 @@ def run_society(
         str | None, Option("--reference", metavar="TEXT|FILE", help="To score against. No member sees it.")
     ] = None,
     temperature: TemperatureOption = None,
-    out: OutOption = None,
+    out: TranscriptOption = None,
     config: ConfigOption = None,
     run: RunOption = None,
     stage: StageOption = None,
@@ -103,7 +100,7 @@ def debate(
     show_steps: Annotated[bool, Option("--show-steps", help="Show drafts and critiques too.")] = False,
     list_library: Annotated[bool, Option("--list", help="List the built-in characters and topics.")] = False,
     temperature: TemperatureOption = None,
-    out: OutOption = None,
+    out: TranscriptOption = None,
     config: ConfigOption = None,
     run: RunOption = None,
     stage: StageOption = None,
@@ -182,7 +179,7 @@ def _perform(
             say(f"Transcript: {transcript}")
     _mention_idle_casting(society, episodes)
 
-    means = _means([episode.notes.get(RESULTS, {}) for episode in episodes])
+    means = _means([results_of(episode) for episode in episodes])
     if as_json and len(episodes) == 1:
         print_json(episode_document(episodes[0]) | {"transcript": str(transcript)})
     elif as_json:
@@ -198,8 +195,9 @@ def _print_outcome(episode: Episode) -> None:
     if "\n" not in answer or not any(turn.text and turn.text in answer for turn in episode.turns):
         print_text(f"Answer: {answer}", "bold")
     notes = dict(episode.notes)
-    results = notes.pop(RESULTS, {})
-    for name, value in (notes | results).items():
+    if isinstance(notes.get(RESULTS), Mapping):
+        notes |= notes.pop(RESULTS)
+    for name, value in notes.items():
         if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
             header = list(value[0])
             print_table(list(map(str, header)), [[_cell(row.get(key)) for key in header] for row in value])
