@@ -55,6 +55,13 @@ def test_the_demo_runs_every_stage_and_writes_a_report(cli, tmp_path, monkeypatc
     assert list(tmp_path.glob("*.html"))
 
 
+@pytest.mark.parametrize(("rank", "printed"), [("0", "{}\n"), ("1", "")])
+def test_only_the_first_process_prints_a_stages_summary(cli, tmp_path, monkeypatch, rank, printed):
+    monkeypatch.setattr("immo.training.pipeline.sft", lambda _: {})
+    monkeypatch.setenv("RANK", rank)
+    assert cli("sft", "--out", tmp_path, "--json").out == printed
+
+
 def test_a_dry_run_at_the_papers_shapes_fits_24_gb_and_loads_nothing(cli, tmp_path):
     opt = {"model_type": "opt", "hidden_size": 2560, "ffn_dim": 10240, "word_embed_proj_dim": 2560}
     opt |= {"num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 50304}

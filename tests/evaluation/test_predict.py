@@ -48,6 +48,14 @@ def test_a_folder_of_photos_becomes_a_table(cli, tmp_path, loads):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "photos"]
 
 
+def test_a_folder_may_have_the_name_of_a_built_in_task(cli, table, loads):
+    Path("shapes").mkdir()
+    paint(Path("shapes/a.png"), 0)
+    assert [row["id"] for row in cli("predict", "./shapes", "--question", "Which?", "--json").json] == [
+        "a.png"
+    ]
+
+
 def test_the_input_is_never_overwritten(cli, table, loads):
     before = Path(table).read_bytes()
     assert "would overwrite" in cli("predict", table, "--out", f"./{table}").err

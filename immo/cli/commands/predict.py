@@ -22,6 +22,7 @@ from immo.ensemble import open_ensemble
 from immo.errors import UserError
 from immo.evaluation.predictions import predict
 from immo.evaluation.subjects import task_for
+from immo.tasks.loading import built_in_name
 from immo.tasks.splits import ALL
 from immo.terminal import say
 
@@ -56,7 +57,9 @@ def predict_command(
     ensemble = open_ensemble(
         config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
     )
-    rows = predict(ensemble, task_for(ensemble, str(source), ALL, limit), out)
+    # Path drops the ./ that tells a folder from the built-in task of its name.
+    name = f"./{source}" if built_in_name(str(source)) else str(source)
+    rows = predict(ensemble, task_for(ensemble, name, ALL, limit), out)
     if errors := [row["error"] for row in rows if row["error"]]:
         say(
             f"Warning: {len(errors)} failed, and running again retries them. The first: {errors[0]}", "yellow"

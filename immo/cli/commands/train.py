@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 from typer import Option, Typer
 
+from immo import processes
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
 
@@ -52,12 +53,10 @@ def _register(app: Typer, stage: str, about: str) -> None:
             from immo.training.footprint import footprint
 
             plan = footprint(ensemble, stage)
-            print_json(plan) if as_json else _print_plan(plan)
-        elif as_json:
-            print_json(getattr(pipeline, stage)(request))
-        else:
-            getattr(pipeline, stage)(request)
-            print_text(f"{stage} is done: {out}")
+            return print_json(plan) if as_json else _print_plan(plan)
+        summary = getattr(pipeline, stage)(request)
+        if processes.is_main_process():
+            print_json(summary) if as_json else print_text(f"{stage} is done: {out}")
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
