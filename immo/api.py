@@ -1,8 +1,6 @@
 """The Python API: `immo.load(...).ask(image, question)`."""
 
 import functools
-import hashlib
-import io
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,19 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-
 from immo.agents.settings import Stage
 from immo.config import PRESETS
 from immo.ensemble import DEFAULT_PRESET, Ensemble, open_ensemble
-from immo.episode import Episode, ImageRef, Problem, Turn
+from immo.episode import Episode, Problem, Turn
 from immo.errors import UserError
-from immo.images import check_image
+from immo.images import ImageSource, check_image, image_from
 from immo.runs.folder import Run
 from immo.runtime import Job, Society
 from immo.societies import SocietyFunction
-
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | ImageRef
 
 
 def load(
@@ -125,38 +119,6 @@ class Mind:
             temperature=temperature,
             choose=config.eval.choose,
         )
-
-
-def image_from(source: ImageSource) -> ImageRef:
-    """An image for a `Problem`, from a path, a file's bytes or a PIL image."""
-    if isinstance(source, ImageRef):
-        return source
-    if isinstance(source, str | os.PathLike):
-        if str(source).startswith(("http://", "https://")):
-            raise UserError(f"{source} is an address. Download it, and pass the file or its bytes.")
-        return ImageRef(str(Path(source).expanduser()))
-    if isinstance(source, Image.Image):
-        source = _as_file(source)
-    if not isinstance(source, bytes | bytearray):
-        raise UserError(
-            f"An image is a path, bytes or a PIL image, not {type(source).__name__}. "
-            "PIL.Image.fromarray converts an array."
-        )
-    content = bytes(source)
-    # References are equal when their labels are, so the label is made of the content.
-    return ImageRef(f"image-{hashlib.sha256(content).hexdigest()[:24]}", lambda: content)
-
-
-def _as_file(picture: Image.Image) -> bytes:
-    """In its own mode where possible, so that it later meets the same conversions as an image on disk."""
-    upright, file = ImageOps.exif_transpose(picture), io.BytesIO()
-    if upright.mode.startswith(("I", "F")):
-        upright.save(file, "tiff")
-    elif upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
-        upright.save(file, "png", compress_level=1)
-    else:
-        upright.convert("RGBA").save(file, "png", compress_level=1)
-    return file.getvalue()
 
 
 def _keeping_errors(society: Society, raised: list[Exception]) -> Society:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,28 @@ SUFFIXES = {
     ".ppm",
     ".pgm",
 }
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | ImageRef
+
+
+def image_from(source: ImageSource) -> ImageRef:
+    """An image for a `Problem`, from a path, a file's bytes or a PIL image."""
+    if isinstance(source, ImageRef):
+        return source
+    if isinstance(source, str | os.PathLike):
+        if str(source).startswith(("http://", "https://")):
+            raise UserError(f"{source} is an address. Download it, and pass the file or its bytes.")
+        return ImageRef(str(Path(source).expanduser()))
+    if isinstance(source, Image.Image):
+        source = _as_file(source)
+    if not isinstance(source, bytes | bytearray):
+        raise UserError(
+            f"An image is a path, bytes or a PIL image, not {type(source).__name__}. "
+            "PIL.Image.fromarray converts an array."
+        )
+    content = bytes(source)
+    # References are equal when their labels are, so the label is made of the content.
+    return ImageRef(f"image-{hashlib.sha256(content).hexdigest()[:24]}", lambda: content)
 
 
 def open_image(image: ImageRef) -> Image.Image:
@@ -87,6 +110,18 @@ def _opened(image: ImageRef) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{name} cannot be read ({cause}). Replace it with a sound copy.") from error
+
+
+def _as_file(picture: Image.Image) -> bytes:
+    """In its own mode where possible, so that it later meets the same conversions as an image on disk."""
+    upright, file = ImageOps.exif_transpose(picture), io.BytesIO()
+    if upright.mode.startswith(("I", "F")):
+        upright.save(file, "tiff")
+    elif upright.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        upright.save(file, "png", compress_level=1)
+    else:
+        upright.convert("RGBA").save(file, "png", compress_level=1)
+    return file.getvalue()
 
 
 def _readable_formats() -> list[str]:
