@@ -24,7 +24,7 @@ EVALS_WITHOUT_A_RUN = Path("runs/evals")
 
 
 def eval_settings(
-    ensemble: Ensemble, task: Task, society: Society, problems: Mapping[str, str], swap_images: bool
+    ensemble: Ensemble, society: Society, problems: Mapping[str, str], swap_images: bool
 ) -> Record:
     """All that decides the transcripts. Only evals that agree on these may share a folder."""
     settings = ensemble.fingerprint(society) | {
@@ -38,7 +38,7 @@ def eval_settings(
 
 def eval_folder(ensemble: Ensemble, task: Task, society: Society, *, swap_images: bool = False) -> Path:
     """A folder of its own for each choice of weights, data and settings: in the run, if there is one."""
-    settings = eval_settings(ensemble, task, society, problem_digests(task.examples), swap_images)
+    settings = eval_settings(ensemble, society, problem_digests(task.examples), swap_images)
     words = [Path(task.name).stem[:40], task.split, society.name, ensemble.stage, "swapped" * swap_images]
     name = re.sub(r"[^\w-]+", "_", "-".join([*filter(None, words), digest(settings)[:8]]))
     return (ensemble.run.evals if ensemble.run else EVALS_WITHOUT_A_RUN) / name

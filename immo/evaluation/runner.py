@@ -58,7 +58,7 @@ def evaluate(
         return result_of([outcome for share in shares for outcome in share])
 
     store, problems = EvalFolder(Path(folder)), problem_digests(examples)
-    settings = eval_settings(ensemble, task, society, problems, swap_images)
+    settings = eval_settings(ensemble, society, problems, swap_images)
 
     def conclude() -> Record:
         if len(store.collect(list(by_id), keep_failed=True)) < len(by_id):

@@ -48,6 +48,24 @@ def test_a_folder_changes_no_figure(task, tmp_path):
     assert json.loads((tmp_path / "eval/result.json").read_text())["accuracy"] == 0.5
 
 
+def test_stored_lines_have_the_keys_of_format_1(task, tmp_path):
+    """They come from dataclasses' fields, so renaming a field would orphan every stored eval."""
+    evaluate(scripted(), task, folder=tmp_path / "eval")
+    transcript, outcome = (
+        json.loads((tmp_path / f"eval/{name}.jsonl").read_text().splitlines()[0])
+        for name in ("transcripts", "outcomes")
+    )
+    assert " ".join(transcript) == "version id rollout question choices hint image reply error notes turns"
+    assert " ".join(transcript["turns"][0]) == (
+        "messages key role member kind image choices start stop max_tokens temperature choose seed keep "
+        "text tokens prompt_tokens reply_tokens confidence cut_off prompt_trimmed replayed"
+    )
+    assert " ".join(outcome) == (
+        "version id question answer groups has_image reply parsed score error digest "
+        "questions calls prompt_tokens reply_tokens trimmed observations naming_choices"
+    )
+
+
 def test_costs_and_trimmed_prompts_stand_beside_accuracy(task):
     class Metered:
         def respond(self, calls):
