@@ -15,7 +15,7 @@ from immo.plugins import names_a_file
 from immo.runs.files import files_digest
 from immo.runs.folder import Run
 from immo.runtime import Cast, Job, Runtime, Society
-from immo.societies import find_society
+from immo.societies import find_society, warn_of_misspelt_role
 from immo.terminal import say
 
 DEFAULT_PRESET = "small"
@@ -45,7 +45,10 @@ class Ensemble:
 
     def society(self, name: str | None = None, **settings: Any) -> Society:
         """The named society, or the configured one, with the config's settings and cast."""
-        return self._society(name or self.config.society, settings, self.config.cast)
+        society = self._society(name or self.config.society, settings, self.config.cast)
+        for role in society.cast:
+            warn_of_misspelt_role(role.partition("/")[0], society.roles)
+        return society
 
     def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
         return Runtime(self).run(jobs, width)

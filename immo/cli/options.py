@@ -8,6 +8,12 @@ from typer import Option
 from immo.agents.settings import Stage
 from immo.config import Values, merge
 
+
+def path_option(*names: str, metavar: str, help: str) -> Any:
+    """A shell leaves the ~ in --out=~/run as it is."""
+    return Option(*names, metavar=metavar, help=help, parser=lambda text: Path(text).expanduser())
+
+
 ConfigOption = Annotated[
     str | None,
     Option("--config", metavar="NAME|FILE", help="tiny, small (the default), paper, or a YAML file."),
@@ -38,7 +44,9 @@ QuestionOption = Annotated[
 ]
 TranscriptOption = Annotated[
     Path | None,
-    Option("--out", metavar="FOLDER", help="For the transcript. Default: a new folder in runs/societies."),
+    path_option(
+        "--out", metavar="FOLDER", help="For the transcript. Default: a new folder in runs/societies."
+    ),
 ]
 LimitOption = Annotated[int | None, Option("--limit", min=1, metavar="N", help="Take a seeded sample of N.")]
 

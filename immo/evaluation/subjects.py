@@ -41,7 +41,7 @@ def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:
     runs = [Run.open(member.run) for member in ensemble.config.members.values() if member.run]
     configs = [run.config for run in (ensemble.run, *runs) if run]
     return [
-        config.data.model_dump(include={"split_seed", "test_share", "val_share"})
+        config.data.hold_out
         for config in configs
         if _file_name(task) in (_file_name(config.prep.task), _file_name(config.ppo.task))
     ]

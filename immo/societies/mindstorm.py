@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from immo.episode import ImageRef, Message, Problem
 from immo.errors import UserError
 from immo.runtime import Role
-from immo.societies.prompting import ONE_LINE, ONE_QUESTION, decide, describe, state
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION, can_be_lettered, decide, describe, state
 from immo.societies.voting import count_votes, read_vote
 
 INSTRUCTIONS = (
@@ -92,6 +92,7 @@ async def mindstorm(
     if seats and seats > len(vision):
         raise UserError(f"seats is {seats}, but cast.vision lists {len(vision)}. Add members to it.")
     vision = vision[:seats]
+    letters = letters and can_be_lettered(problem)
     worked = EXAMPLES if examples else ()
 
     summary = ""

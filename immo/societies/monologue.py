@@ -2,7 +2,7 @@ from pydantic import NonNegativeInt
 
 from immo.episode import Message, Problem
 from immo.runtime import Role
-from immo.societies.prompting import ONE_LINE, ONE_QUESTION, READY, decide, describe, state
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION, READY, can_be_lettered, decide, describe, state
 
 INSTRUCTIONS = (
     "You solve problems about a picture that you cannot see. "
@@ -42,6 +42,7 @@ async def monologue(
     examples: bool = True,
 ) -> str:
     """A Reasoner that cannot see the picture questions an Observer about it, then answers."""
+    letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
     talk = [Message("system", system)] if system else []
     if examples:

@@ -46,6 +46,10 @@ async def decide(
     return problem.choices[labels.index(reply)] if reply in labels else reply
 
 
+def can_be_lettered(problem: Problem) -> bool:
+    return 0 < len(problem.choices) <= len(string.ascii_uppercase)
+
+
 def _letters(problem: Problem, wanted: bool) -> tuple[str, ...]:
-    fits = wanted and len(problem.choices) <= len(string.ascii_uppercase)
+    fits = wanted and can_be_lettered(problem)
     return tuple(string.ascii_uppercase[: len(problem.choices)]) if fits else ()

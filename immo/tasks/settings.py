@@ -65,6 +65,11 @@ class DataSettings(Settings):
             raise ValueError("val_share and test_share must add up to less than 1.")
         return self
 
+    @property
+    def hold_out(self) -> dict[str, Any]:
+        """The settings that decide which rows are kept from training."""
+        return self.model_dump(include={"split_seed", "test_share", "val_share"})
+
     def column_names(self, column: Column) -> tuple[str, ...]:
         names = self.columns.get(column) or ()
         return (names,) if isinstance(names, str) else names

@@ -17,7 +17,9 @@ from immo.ensemble import Ensemble, open_ensemble, same_base
 from immo.errors import UserError
 from immo.runs.files import Record, files_digest, write_atomically
 from immo.runs.folder import Run, exclusive
+from immo.seeding import derive_seed
 from immo.tasks import Task
+from immo.tasks.loading import built_in_name
 from immo.terminal import say
 
 Name = Literal["prep", "sft", "ppo"]
@@ -45,8 +47,11 @@ class Stage:
     def begin(self, task: Task | None = None, inputs: Iterable[Path] = ()) -> None:
         """Record the settings, or refuse those that differ from the ones this stage began with."""
         self._refuse_to_overwrite()
+        self._refuse_another_hold_out()
         files = [*inputs, Path(task.name)] if task else inputs
         settings = self._settings() | {"the files it reads": files_digest(files)}
+        if task and not built_in_name(task.name) and Path(task.name).is_dir():
+            settings["the photos it reads"] = derive_seed(*(example.id for example in task.examples))
         before = self.run.stage(self.name).get("settings", settings)
         changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
         if changed and self._has_progress():
@@ -100,6 +105,17 @@ class Stage:
         )
         if longer and self._has_checkpoint("ppo"):
             raise UserError(f"PPO in {self.run.path} began from its SFT weights, so they must stay. {anew}")
+
+    def _refuse_another_hold_out(self) -> None:
+        """A run stores one `data` section, by which eval keeps clear of the rows that it trained on."""
+        if self.name == "prep" or not (self.run.stage("prep") or self.run.stage("sft")):
+            return
+        stored = self.run.config
+        if not built_in_name(stored.prep.task) and stored.data.hold_out != self.config.data.hold_out:
+            raise UserError(
+                f"The warm-up held out rows of {stored.prep.task} by {stored.data.hold_out}. "
+                "Keep those settings of `data`, or eval could score rows that were trained on."
+            )
 
     def _has_checkpoint(self, name: Name) -> bool:
         return any(self.run.path.glob(f"checkpoints/{name}/step-*"))

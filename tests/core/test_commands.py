@@ -79,3 +79,11 @@ def test_a_dry_run_at_the_papers_shapes_fits_24_gb_and_loads_nothing(cli, tmp_pa
     assert 15 < plan["peak_gib"] < 24e9 / 2**30
     assert "Estimated peak" in cli(*words).out
     assert not (tmp_path / "run").exists()
+
+
+def test_an_output_path_may_begin_at_home(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result = cli(
+        "eval", "--config", "tiny", "--task", "shapes", "--limit", 1, "--out=~/scores", "--json"
+    ).json
+    assert result["folder"] == str(tmp_path / "scores")

@@ -11,6 +11,7 @@ from immo.runtime import Job, Role, Runtime, Society
 from immo.societies.artist import artist
 from immo.societies.blind import blind
 from immo.societies.caption_only import caption_only
+from immo.societies.mindstorm import mindstorm
 from immo.societies.monologue import monologue
 from immo.societies.observer_alone import observer_alone
 from tests import tiny
@@ -186,6 +187,15 @@ def test_a_letter_is_turned_back_into_its_choice():
 )
 def test_the_baselines(society, problem, turns):
     assert [f"{t.member} {t.call.kind}" for t in play(society, problem, pair("cat")).turns] == turns
+
+
+@pytest.mark.parametrize("society", [monologue, observer_alone, mindstorm])
+@pytest.mark.parametrize("choices", [(), tuple(f"pet {n}" for n in range(27))])
+def test_a_problem_that_cannot_be_lettered_is_posed_without_letters(society, choices):
+    problem = Problem("Which pet?", choices, image=PROBLEM.image)
+    asked, plain = (play(society, problem, pair("cat"), letters=letters).turns for letters in (True, False))
+    assert plain
+    assert [turn.call for turn in asked] == [turn.call for turn in plain]
 
 
 def test_a_seeded_run_repeats_and_its_transcript_is_stored_whole(tmp_path):

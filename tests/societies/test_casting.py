@@ -124,3 +124,9 @@ def test_own_characters_with_a_model_each(cli, tmp_path):
         ("speaker/shopkeeper", "little"),
         ("speaker/contrarian", "reasoner"),
     ]
+
+
+@pytest.mark.parametrize(("role", "warned"), [("leder", True), ("leader", False), ("buyers", False)])
+def test_a_misspelt_role_in_the_cast_is_named(role, warned, capsys):
+    open_ensemble("tiny", overrides=[f"cast.{role}=reasoner"]).society("mindstorm")
+    assert ("Did you mean 'leader'?" in capsys.readouterr().err) == warned

@@ -12,6 +12,7 @@ from immo.errors import UserError
 from immo.runs.folder import Run, exclusive
 from immo.training import checkpoints, pipeline
 from immo.training.learner import Learner
+from tests.tasks import samples
 from tests.training.runs import flags, request, same, weights
 
 LONGER = ["ppo.epochs=4", "ppo.kl_target=1", "ppo.kl_horizon=10", "checkpoint.every_steps=1"]
@@ -149,3 +150,26 @@ def test_sft_does_not_pass_off_old_dialogues_as_those_asked_for(warmed, tmp_path
     shutil.copytree(warmed, tmp_path, dirs_exist_ok=True)
     with pytest.raises(UserError, match=r"prep\.task"):
         pipeline.sft(request(tmp_path, "prep.task=shapes"))
+
+
+@pytest.fixture
+def on_photos(tmp_path):
+    for number in range(20):
+        samples.write(tmp_path / "photos" / "ab"[number % 2] / f"{number}.png", samples.picture(number))
+    task = tmp_path / "photos"
+    settings = [f"prep={{task: {task}, turns: 0, teacher: none}}", f"ppo.task={task}", "data.question=Which?"]
+    pipeline.sft(request(tmp_path / "run", *settings))
+    return settings
+
+
+def test_ppo_keeps_the_rows_that_the_warm_up_held_out(on_photos, tmp_path):
+    with pytest.raises(UserError, match="held out rows"):
+        pipeline.ppo(request(tmp_path / "next", *on_photos, "data.split_seed=1", source=tmp_path / "run"))
+
+
+def test_a_folder_that_gained_photos_is_not_resumed(on_photos, tmp_path):
+    pipeline.ppo(request(tmp_path / "run", *on_photos))
+    for number in range(20, 30):
+        samples.write(tmp_path / "photos" / "a" / f"{number}.png", samples.picture(number))
+    with pytest.raises(UserError, match="the photos it reads"):
+        pipeline.ppo(request(tmp_path / "run", *on_photos, "ppo.epochs=4"))

@@ -13,7 +13,7 @@ def register(app: Typer) -> None:
 
 def demo(
     out: Annotated[
-        Path | None, Option(metavar="RUN", help="The run folder. Default: runs/demo-SEED.")
+        Path | None, options.path_option(metavar="RUN", help="The run folder. Default: runs/demo-SEED.")
     ] = None,
     seed: Annotated[int, Option(metavar="N")] = 0,
     overrides: options.SetOption = None,

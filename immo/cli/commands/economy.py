@@ -80,9 +80,10 @@ def economy(
 
     runs: dict[str, list[dict[str, Any]]] = {"market": [], "no market": []}
     for name, days in runs.items():
+        transcript = folder / (TRANSCRIPT if name == "market" else f"no-market-{TRANSCRIPT}")
         with progress(name, len(examples)) as advance:
             for figures, episodes in Town(ensemble, society, rules, name == "market", seed).days(examples):
-                append_lines(folder / TRANSCRIPT, [episode_to_json(episode, folder) for episode in episodes])
+                append_lines(transcript, [episode_to_json(episode, folder) for episode in episodes])
                 if not days and all(episode.error for episode in episodes):
                     raise UserError(f"Every question of the first day failed. {episodes[0].error}")
                 days.append(figures)

@@ -22,6 +22,7 @@ from immo.cli.options import (
     TaskOption,
     TrustOption,
     flags,
+    path_option,
 )
 from immo.cli.output import print_json, print_table, print_text
 from immo.config import merge, parse_overrides, validate
@@ -49,7 +50,8 @@ ChooseOption = Annotated[
     Choose | None, Option("--choose", help="How a local model picks a choice. Default: constrained.")
 ]
 ExportOption = Annotated[
-    Path | None, Option("--export", metavar="FILE", help="Write the answers in the benchmark's own format.")
+    Path | None,
+    path_option("--export", metavar="FILE", help="Write the answers in the benchmark's own format."),
 ]
 
 _STAGES = get_args(Stage)
@@ -79,7 +81,8 @@ def eval_command(
         bool, Option("--swap-images", help="Also run with the images swapped, and report the drop.")
     ] = False,
     out: Annotated[
-        Path | None, Option("--out", metavar="FOLDER", help="Default: a folder in RUN/evals or runs/evals.")
+        Path | None,
+        path_option("--out", metavar="FOLDER", help="Default: a folder in RUN/evals or runs/evals."),
     ] = None,
     export: ExportOption = None,
     overrides: SetOption = None,
@@ -183,7 +186,7 @@ def sweep_command(
     choose: ChooseOption = None,
     out: Annotated[
         Path | None,
-        Option("--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."),
+        path_option("--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."),
     ] = None,
     overrides: SetOption = None,
     trust: TrustOption = False,

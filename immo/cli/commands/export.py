@@ -1,9 +1,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Typer
 
-from immo.cli.options import JsonOption, StageOption, TrustOption
+from immo.cli.options import JsonOption, StageOption, TrustOption, path_option
 from immo.cli.output import print_json, print_table, print_text
 from immo.ensemble import open_ensemble
 from immo.runs.folder import Run
@@ -15,7 +15,7 @@ def register(app: Typer) -> None:
 
 def export(
     run: Annotated[Path, Argument(metavar="RUN", help="The run folder.")],
-    out: Annotated[Path | None, Option(metavar="FOLDER", help="Default: RUN/export.")] = None,
+    out: Annotated[Path | None, path_option(metavar="FOLDER", help="Default: RUN/export.")] = None,
     stage: StageOption = None,
     trust: TrustOption = False,
     as_json: JsonOption = False,

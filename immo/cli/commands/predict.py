@@ -16,6 +16,7 @@ from immo.cli.options import (
     StageOption,
     TrustOption,
     flags,
+    path_option,
 )
 from immo.cli.output import print_json
 from immo.ensemble import open_ensemble
@@ -35,7 +36,7 @@ def predict_command(
     source: Annotated[
         Path, Argument(metavar="FILE|FOLDER", help="A table of problems, or a folder of images.")
     ],
-    out: Annotated[Path, Option(metavar="FILE", help="A .csv or .xlsx file.")] = Path("predictions.csv"),
+    out: Annotated[Path, path_option(metavar="FILE", help="A .csv or .xlsx file.")] = Path("predictions.csv"),
     question: QuestionOption = None,
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="TEXT", help="A choice for rows without any. Repeat it.")

@@ -1,9 +1,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Typer
 
-from immo.cli.options import JsonOption
+from immo.cli.options import JsonOption, path_option
 from immo.cli.output import print_json, print_text
 from immo.runs.folder import Run
 
@@ -14,7 +14,7 @@ def register(app: Typer) -> None:
 
 def report_command(
     run: Annotated[Path, Argument(help="A run folder.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="Default: RUN/report.html.")] = None,
+    out: Annotated[Path | None, path_option(metavar="FILE", help="Default: RUN/report.html.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a run's scores, curves and transcripts as one HTML file that works offline."""

@@ -22,7 +22,7 @@ def register(app: Typer) -> None:
 def _register(app: Typer, stage: str, about: str) -> None:
     @app.command(stage, help=f"{about} The same command resumes it.")
     def command(
-        out: Annotated[Path, Option("--out", metavar="RUN", help="The run folder.")],
+        out: Annotated[Path, options.path_option("--out", metavar="RUN", help="The run folder.")],
         config: options.ConfigOption = None,
         source: Annotated[
             Path | None,
@@ -47,7 +47,7 @@ def _register(app: Typer, stage: str, about: str) -> None:
         reads = "ppo" if stage == "ppo" else "prep"
         values = {f"{reads}.task": task, f"{reads}.limit": limit, f"{stage}.limit": limit}
         changes = options.flags(values | {"data.path": data, "data.question": question, "society": society})
-        request = Request(out.expanduser(), config, source, cast, changes, overrides or (), trust)
+        request = Request(out, config, source, cast, changes, overrides or (), trust)
         if dry_run:
             ensemble = request.ensemble()
             from immo.training.footprint import footprint
