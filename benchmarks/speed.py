@@ -20,9 +20,9 @@ import torch
 from benchmarks.baselines import PlainMember, grpo_trainer
 from immo.agents.local import LocalAgent
 from immo.ensemble import open_ensemble
-from immo.episode import Problem
+from immo.episode import Call, Message, Problem
 from immo.runtime import Job, Runtime
-from immo.tasks import DataSettings, Example, judge, load_task
+from immo.tasks import DataSettings, Example, judge, load_task, shapes
 from immo.training.learner import Learner
 from immo.training.rewards import exact_match
 from immo.training.rollouts import roll_out, trajectories_of
@@ -45,7 +45,10 @@ def fresh_ensemble(*overrides, keep_disk_cache=False):
     if not keep_disk_cache:
         os.environ["IMMO_CACHE"] = tempfile.mkdtemp()
     ensemble = open_ensemble("small", overrides=[*ON_CPU, *overrides])
-    ensemble["reasoner"], ensemble["observer"]
+    for name, image in (("reasoner", None), ("observer", shapes.examples("shapes", "val")[0].problem.image)):
+        # Weights are packed on first use, which belongs to loading.
+        ensemble[name].respond([Call((Message("user", "Hello."),), image=image, max_tokens=1)])
+        ensemble[name].forget_prefixes()
     return ensemble
 
 
