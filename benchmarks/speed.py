@@ -223,7 +223,8 @@ import sys, tempfile, time, pathlib
 from immo.ensemble import open_ensemble
 from immo.evaluation import evaluate
 from immo.tasks import load_task
-ensemble = open_ensemble("tiny", overrides=[f"members.{m}.kv_cache_mb=32" for m in ("reasoner", "observer")])
+soon_full = [f"members.{m}={{kv_cache_mb: 8, feature_cache_mb: 4}}" for m in ("reasoner", "observer")]
+ensemble = open_ensemble("tiny", overrides=soon_full)
 ensemble["reasoner"], ensemble["observer"]
 task = load_task("shapes", ensemble.config.data, "train", limit=int(sys.argv[1]))
 started = time.perf_counter()

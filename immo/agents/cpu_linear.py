@@ -9,27 +9,24 @@ from torch import Tensor, nn
 _SMALLEST_WEIGHT = 2**16
 # Packing is faster still, but holds a second copy of the weights.
 _LARGEST_PACKED_MODEL_BYTES = 4 * 2**30
-_AVAILABLE = (
-    platform.machine().lower() in ("x86_64", "amd64")
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
-DTYPES = (torch.float32, torch.bfloat16) if torch.cpu._is_avx512_bf16_supported() else (torch.float32,)
 
 
 def speed_up_frozen_linears(model: nn.Module) -> None:
+    available = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    if not available or platform.machine().lower() not in ("x86_64", "amd64"):
+        return
     pack = sum(parameter.nbytes for parameter in model.parameters()) <= _LARGEST_PACKED_MODEL_BYTES
     for module in model.modules():
-        if type(module) is nn.Linear and suits(module.weight) and module.weight.numel() >= _SMALLEST_WEIGHT:
+        if (
+            type(module) is nn.Linear
+            and not module.weight.requires_grad
+            and module.weight.numel() >= _SMALLEST_WEIGHT
+            and module.weight.dtype in (torch.float32, torch.bfloat16)
+        ):
             module.forward = _FrozenLinear(module.weight, module.bias, pack)  # type: ignore[method-assign]
 
 
-def suits(*tensors: Tensor) -> bool:
-    """Whether `linear` can take them. It has no gradient."""
-    return _AVAILABLE and all(tensor.dtype in DTYPES and not tensor.requires_grad for tensor in tensors)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], ""))
 
 
@@ -49,7 +46,7 @@ class _FrozenLinear:
             return nn.functional.linear(x, weight, bias)
         if self._pack and transposed not in self._packed:
             self._packed[transposed] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
-        return linear(x, self._packed.get(transposed, weight), bias)
+        return _linear(x, self._packed.get(transposed, weight), bias)
 
 
 class _WithInputGradient(torch.autograd.Function):

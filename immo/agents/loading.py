@@ -12,9 +12,9 @@ import transformers as hf
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import nn
 
-from immo.agents import cpu_linear
-from immo.agents.attention import speed_up_attention
+from immo.agents.attention import attend_without_repeating
 from immo.agents.building import build
+from immo.agents.cpu_linear import speed_up_frozen_linears
 from immo.agents.families import Family, family_of
 from immo.agents.settings import MemberSettings
 from immo.errors import UserError, import_extra
@@ -41,7 +41,7 @@ def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) ->
         raise UserError(
             f"{settings.label} gives NaN in float16, as all T5 models do. Use bfloat16 or float32."
         )
-    if settings.dtype == "bfloat16" and device.type == "cpu" and torch.bfloat16 not in cpu_linear.DTYPES:
+    if settings.dtype == "bfloat16" and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
         return torch.float32
     dtype: torch.dtype = getattr(torch, settings.dtype)
     return dtype
@@ -88,8 +88,8 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
-        speed_up_attention(model.config)
-        cpu_linear.speed_up_frozen_linears(model)
+        attend_without_repeating(family.text_config)
+        speed_up_frozen_linears(model)
     model.eval()
     return family
 
