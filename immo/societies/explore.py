@@ -27,7 +27,7 @@ STEER = (
     "through doors. Turn left or right when blocked. Reply with one word: {actions}."
 )
 BLOCKED = "The way forward is blocked. "
-DEBRIEF = "A robot walked through a house and saw:\n{views}\nAnswer from what it saw. {question}"
+DEBRIEF = "A robot walked through a house and saw:\n{views}\nAnswer from what it saw, in one sentence. {question}"
 
 
 async def explore(
@@ -79,6 +79,7 @@ async def explore(
                 DEBRIEF.format(views=seen, question=question),
                 kind="answer",
                 choices=problem.choices,
+                start="Answer:",
                 stop=ONE_LINE,
                 max_tokens=reply_tokens,
             )
