@@ -13,6 +13,8 @@ members:
     model: HuggingFaceTB/SmolLM2-1.7B-Instruct
     dtype: bfloat16
     max_new_tokens: 24
+    batch_size: 16  # Its KV cache takes 0.2 MB a token, and twice that in float32.
+    max_prompt_tokens: 1024
 
 cast:
   vision: [observer, blip]
