@@ -184,7 +184,7 @@ def group_rl(examples, group_size=8, prompts_per_step=4, steps=2, max_tokens=32)
     """The reward is the reply's length, so that no group is skipped for want of signal."""
     examples = [Example(e.id, Problem(e.problem.question)) for e in examples[: prompts_per_step * steps]]
     overrides = [
-        f"members.reasoner={{model: {GRPO_MODEL}, max_new_tokens: {max_tokens}}}",
+        f"members.reasoner={{model: {GRPO_MODEL}, max_new_tokens: {max_tokens}, batch_size: 32}}",
         f"society={__file__}:single_turn",
     ]
     ensemble = open_ensemble(

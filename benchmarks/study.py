@@ -1,6 +1,7 @@
 """The method and its baselines on the real benchmarks: `make study`. The same command resumes."""
 
 import argparse
+import gc
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -56,6 +57,7 @@ class Study:
         """Done once. The time of a step that was resumed is that of its last part."""
         file = self.out / "steps" / f"{name}.json"
         if not file.exists():
+            gc.collect()  # The models of the step before.
             started = time.monotonic()
             write_json(file, {"version": 1, **work(), "seconds": round(time.monotonic() - started)})
         return json.loads(file.read_text())

@@ -3,6 +3,7 @@ members:
   reasoner:
     model: HuggingFaceTB/SmolLM2-360M-Instruct
     max_new_tokens: 20
+    batch_size: 16  # Twice that takes several GB more on ScienceQA's long hints.
   observer:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
     max_new_tokens: 24

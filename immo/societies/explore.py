@@ -27,7 +27,9 @@ STEER = (
     "through doors. Turn left or right when blocked. Reply with one word: {actions}."
 )
 BLOCKED = "The way forward is blocked. "
-DEBRIEF = "A robot walked through a house and saw:\n{views}\nAnswer from what it saw, in one sentence. {question}"
+DEBRIEF = (
+    "A robot walked through a house and saw:\n{views}\nAnswer from what it saw, in one sentence. {question}"
+)
 
 
 async def explore(
