@@ -1,5 +1,6 @@
 """Data parallelism under torchrun or `accelerate launch`. One process alone never imports torch here."""
 
+import atexit
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -38,6 +39,8 @@ def accelerator() -> Any:
         raise UserError(f"WORLD_SIZE is {world_size()}, but there is no group to join. {cure}") from error
     if group.num_processes != world_size():
         raise UserError(f"WORLD_SIZE is {world_size()}, but the group has {group.num_processes}. {cure}")
+    # Left running, gloo's threads can abort the process while Python shuts down.
+    atexit.register(group.state.destroy_process_group)
     return group
 
 
