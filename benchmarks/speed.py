@@ -30,6 +30,8 @@ from immo.training.update import update
 
 ONE_PASS = ["ppo.num_ppo_epochs=1", "ppo.num_mini_batches=1"]
 ON_CPU = ["members.reasoner.device=cpu", "members.observer.device=cpu"]
+# Tuning the preset for accuracy must not change what is timed.
+WORKLOAD = ["societies.monologue.outright=false", "members.reasoner.max_new_tokens=20"]
 GRPO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -44,7 +46,7 @@ def fresh_ensemble(*overrides, keep_disk_cache=False):
     gc.collect()  # A base that is still referenced would be shared, warm caches and all.
     if not keep_disk_cache:
         os.environ["IMMO_CACHE"] = tempfile.mkdtemp()
-    ensemble = open_ensemble("small", overrides=[*ON_CPU, *overrides])
+    ensemble = open_ensemble("small", overrides=[*ON_CPU, *WORKLOAD, *overrides])
     for name, image in (("reasoner", None), ("observer", shapes.examples("shapes", "val")[0].problem.image)):
         # Weights are packed on first use, which belongs to loading.
         ensemble[name].respond([Call((Message("user", "Hello."),), image=image, max_tokens=1)])
@@ -53,12 +55,12 @@ def fresh_ensemble(*overrides, keep_disk_cache=False):
 
 
 def plain_members():
-    members = open_ensemble("small").config.members
+    members = open_ensemble("small", overrides=WORKLOAD).config.members
     return {name: PlainMember(members[name], sees=name == "observer") for name in ("reasoner", "observer")}
 
 
 def play(members, examples, width=None, temperature=0.0):
-    society = open_ensemble("small").society()
+    society = open_ensemble("small", overrides=WORKLOAD).society()
     jobs = [Job(society, example.problem, example.id, temperature=temperature) for example in examples]
     episodes = sorted(Runtime(members).run(jobs, width), key=lambda episode: episode.id)
     assert not any(episode.error for episode in episodes), [episode.error for episode in episodes]

@@ -32,6 +32,12 @@ class Row:
     swap_images: bool = False
     tasks: Sequence[str] = TASKS
 
+    @property
+    def overrides(self) -> list[str]:
+        """An untrained Reasoner is shown worked examples, whether or not the trained one is."""
+        shown = self.training is None and self.society != "observer-alone"
+        return [f"societies.{self.society}.examples=true"] if shown else []
+
 
 ROWS = {
     "blind": Row("Reasoner blind", "blind"),
@@ -87,7 +93,8 @@ class Study:
         run = getattr(self, row.training)(name) if row.training else None
 
         def work() -> dict:
-            ensemble = open_ensemble(None if run else self.config, run, overrides=self.overrides)
+            overrides = [*self.overrides, *row.overrides]
+            ensemble = open_ensemble(None if run else self.config, run, overrides=overrides)
             society, task = ensemble.society(row.society), task_for(ensemble, name, None, self.limit)
             folder = eval_folder(ensemble, task, society, swap_images=row.swap_images)
             folder = folder if run else self.out / "evals" / folder.name

@@ -2,7 +2,7 @@
 members:
   reasoner:
     model: HuggingFaceTB/SmolLM2-360M-Instruct
-    max_new_tokens: 20
+    max_new_tokens: 32
     batch_size: 16  # Twice that takes several GB more on ScienceQA's long hints.
   observer:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -21,7 +21,12 @@ cast:
   vision: [observer, blip]
 
 societies:
+  monologue: {outright: true}  # A Reasoner this small seldom draws a conclusion from clues.
   observer-alone: {letters: true}
+
+prep:
+  attempts: 2  # Few problems need a retry, and a batch of few is slow on a CPU.
+  width: 32
 
 sft:
   learning_rate: 3.0e-4

@@ -11,6 +11,7 @@ INSTRUCTIONS = (
 MAY_STOP = f'Once you know enough, say "{READY}" in place of a question.'
 ASK = "Ask the observer."
 ASK_ANOTHER = "Ask a different question, about another thing in the picture."
+ASK_OUTRIGHT = "Now ask the problem's own question."
 CONCLUDE = "Now solve the problem."
 
 # Small untuned models restate the task when told to ask. Shown how, they ask; told to, they vary it.
@@ -19,12 +20,14 @@ EXAMPLES = (
         Problem("What season is it?", ("summer", "winter", "spring")),
         "A boy stands in a garden.",
         (("What is the boy wearing?", "A thick coat."), ("What is on the ground?", "Snow.")),
+        "Winter.",
         1,
     ),
     (
         Problem("What is the woman's job?", ("baker", "pilot", "nurse")),
         "A woman is working indoors.",
         (("What is the woman holding?", "A tray of bread."), ("Where is she standing?", "By an oven.")),
+        "She is a baker.",
         0,
     ),
 )
@@ -37,22 +40,28 @@ async def monologue(
     *,
     turns: NonNegativeInt = 2,
     early_answer: bool = False,
+    outright: bool = False,
     letters: bool = False,
     instructions: str = INSTRUCTIONS,
     examples: bool = True,
 ) -> str:
-    """A Reasoner that cannot see the picture questions an Observer about it, then answers."""
+    """A Reasoner that cannot see the picture questions an Observer about it, then answers.
+
+    outright: the Reasoner is told to end on the problem's own question, and prep writes dialogues that do.
+    """
     letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
     talk = [Message("system", system)] if system else []
     if examples:
-        talk += _worked_examples(letters)
+        talk += _worked_examples(letters, outright)
 
     news = state(problem, letters=letters)
     if problem.image:
         news = state(problem, caption=await describe(observer, problem.image), letters=letters)
         for turn in range(turns):
-            talk.append(Message("user", f"{news}\n{ASK_ANOTHER if turn and examples else ASK}"))
+            cue = ASK_ANOTHER if turn and examples else ASK
+            cue = ASK_OUTRIGHT if outright and turn + 1 == turns else cue
+            talk.append(Message("user", f"{news}\n{cue}"))
             question = await reasoner(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
             talk.append(Message("assistant", f"Question: {question}"))
             if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
@@ -63,11 +72,12 @@ async def monologue(
     return await decide(reasoner, talk, problem, letters=letters)
 
 
-def _worked_examples(letters: bool) -> list[Message]:
+def _worked_examples(letters: bool, outright: bool) -> list[Message]:
     talk = []
-    for problem, caption, exchanges, right in EXAMPLES:
+    for problem, caption, (first, second), outright_answer, right in EXAMPLES:
         news = state(problem, caption=caption, letters=letters)
-        for cue, (question, answer) in zip((ASK, ASK_ANOTHER), exchanges, strict=True):
+        last = (ASK_OUTRIGHT, problem.question, outright_answer) if outright else (ASK_ANOTHER, *second)
+        for cue, question, answer in ((ASK, *first), last):
             talk += [Message("user", f"{news}\n{cue}"), Message("assistant", f"Question: {question}")]
             news = f"Observer: {answer}"
         final = "ABC"[right] if letters else problem.choices[right]

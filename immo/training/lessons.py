@@ -1,8 +1,9 @@
 """A lesson is what a teacher makes of one example. It scripts any society by the kinds of its turns."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from typing import Self
 
 from immo.episode import Call, Reply
 from immo.errors import UserError
@@ -22,6 +23,11 @@ class Lesson:
 
     exchanges: tuple[Exchange, ...] = ()
     caption: str | None = None
+
+    def ending_outright(self, example: Example) -> Self:
+        question, solution = " ".join(example.problem.question.split()), example.answer or ""
+        answer = f"{solution[:1].upper()}{solution[1:].removesuffix('.')}."
+        return replace(self, exchanges=(*self.exchanges, (question, answer)))
 
 
 class LessonScript:

@@ -25,6 +25,7 @@ from immo.training.metrics import MetricsLog
 from immo.training.objective import adapted_kl_coef
 from immo.training.rewards import Reward, find_reward
 from immo.training.rollouts import Group, Trajectory, rehearse, roll_out, trajectories_of
+from immo.training.settings import for_member
 from immo.training.stage import Stage
 from immo.training.update import update
 
@@ -69,7 +70,9 @@ def reinforce(stage: Stage) -> Record:
         while trainer.at.epoch < settings.epochs:
             member = names[trainer.at.epoch % len(names)]
             sees = any(call.image for call in calls if call.member == member)
-            trainer.train_epoch(member, _epoch_of(pictured if sees else examples, stage, trainer.at.epoch))
+            shuffled = _shuffled(pictured if sees else examples, config.seed, trainer.at.epoch)
+            size = for_member(settings.epoch_size or len(shuffled), member)
+            trainer.train_epoch(member, shuffled[:size])
             trainer.end_epoch(member, validation)
     trainer.publish_best()
     summary = {
@@ -79,11 +82,8 @@ def reinforce(stage: Stage) -> Record:
     return summary
 
 
-def _epoch_of(examples: Sequence[Example], stage: Stage, epoch: int) -> list[Example]:
-    order = random.Random(derive_seed(stage.config.seed, "ppo", epoch)).sample(
-        range(len(examples)), len(examples)
-    )
-    return [examples[index] for index in order[: stage.config.ppo.epoch_size]]
+def _shuffled(examples: Sequence[Example], seed: int, epoch: int) -> list[Example]:
+    return random.Random(derive_seed(seed, "ppo", epoch)).sample(examples, len(examples))
 
 
 class _Trainer:

@@ -35,7 +35,7 @@ def prepare(stage: Stage) -> Record:
     stage.begin(task)
     preparation = _Preparation(stage)
     taught = [] if config.prep.teacher == RULES else [e for e in examples if e.rationales and e.problem.image]
-    if taught and config.prep.turns:
+    if taught and preparation.teacher_turns:
         stage.announce([config.prep.teacher])
         preparation.teach(taught)
         processes.gather(None)  # No rank reads the lessons before the first has written them.
@@ -58,7 +58,10 @@ class _Preparation:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._ensemble, self._settings = stage, stage.ensemble, stage.config.prep
         self._lessons_file, self._seed = stage.run.path / "lessons.jsonl", stage.config.seed
-        self._may_stop = bool(stage.ensemble.society().settings.get("early_answer"))
+        society = stage.ensemble.society().settings
+        self._may_stop = bool(society.get("early_answer"))
+        self._outright = bool(society.get("outright") and self._settings.turns)
+        self.teacher_turns = self._settings.turns - self._outright
 
     def rejections(self) -> dict[str, str]:
         return {r["id"]: r["rejected"] for r in read_lines(self._lessons_file, VERSION) if r["rejected"]}
@@ -128,7 +131,7 @@ class _Preparation:
 
     def _lessons(self, examples: Sequence[Example]) -> Iterator[Record]:
         settings = self._settings
-        society = Society(write_dialogue, {"turns": settings.turns}, {"teacher": settings.teacher})
+        society = Society(write_dialogue, {"turns": self.teacher_turns}, {"teacher": settings.teacher})
         pending = {example.id: example for example in examples}
         for attempt in range(settings.attempts):
             heat = settings.temperature if attempt else 0.0
@@ -143,7 +146,7 @@ class _Preparation:
                 try:
                     if episode.answer is None:
                         raise Rejected(f"the teacher failed ({episode.error})")
-                    exchanges = read_exchanges(episode.answer, pending[episode.id], settings.turns)
+                    exchanges = read_exchanges(episode.answer, pending[episode.id], self.teacher_turns)
                 except Rejected as reason:
                     if attempt + 1 == settings.attempts:
                         yield record | {"exchanges": None, "rejected": str(reason)}
@@ -156,15 +159,17 @@ class _Preparation:
         untaught = []
         for example in examples:
             if self._settings.teacher == RULES:
-                lesson, teacher = lesson_by_rules(example, self._settings.turns, self._may_stop), RULES
+                lesson, teacher = lesson_by_rules(example, self.teacher_turns, self._may_stop), RULES
             elif example.id in lessons:
                 lesson = Lesson(tuple(map(tuple, lessons[example.id]["exchanges"])))
                 teacher = self._stage.config.members[self._settings.teacher].label
-            elif example.problem.image and self._settings.turns:
+            elif example.problem.image and self.teacher_turns:
                 untaught.append(example)
                 continue
             else:
                 lesson, teacher = Lesson(), "the gold answer"
+            if self._outright and example.problem.image:
+                lesson = lesson.ending_outright(example)
             taught[example.id] = example, lesson, teacher
             if lesson.exchanges and self._gets_direct_answer(example):
                 hint = " ".join([example.problem.hint, *(f"{q} {a}" for q, a in lesson.exchanges)]).strip()

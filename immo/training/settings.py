@@ -1,11 +1,12 @@
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from immo.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
-ByMember = Annotated[dict[str, PositiveFloat], Field(min_length=1)]
+Number = TypeVar("Number", int, float)
+ByMember = Annotated[dict[str, Number], Field(min_length=1)]
 
 
 class PrepSettings(Settings):
@@ -40,7 +41,7 @@ class CheckpointSettings(Settings):
     """Checkpoints kept. At least two, so that a torn one has a fallback."""
 
 
-def for_member(value: float | dict[str, float], member: str) -> float:
+def for_member(value: Number | dict[str, Number], member: str) -> Number:
     """One number for all, or one by name. A member that is not named gets the smallest."""
     return value.get(member, min(value.values())) if isinstance(value, dict) else value
 
@@ -48,7 +49,7 @@ def for_member(value: float | dict[str, float], member: str) -> float:
 class UpdateSettings(Settings):
     members: list[str] | None = None
     """Who trains, in this order. Default: every local member that speaks, in order of first speaking."""
-    learning_rate: PositiveFloat | ByMember = 1e-4
+    learning_rate: PositiveFloat | ByMember[PositiveFloat] = 1e-4
     """One rate, or one by member (those not named get the smallest)."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
@@ -61,7 +62,7 @@ class SftSettings(UpdateSettings):
     """Your own dialogues file, in place of the run's."""
     limit: PositiveInt | None = None
     """Take a seeded sample of this many dialogues."""
-    epochs: PositiveFloat | ByMember = 1.0
+    epochs: PositiveFloat | ByMember[PositiveFloat] = 1.0
     """Passes over the dialogues: one number, or one by member (those not named get the smallest)."""
     batch_size: PositiveInt = 16
     """Dialogues in one optimizer step."""
@@ -80,8 +81,8 @@ class PpoSettings(UpdateSettings):
     """Take a seeded sample of this many training problems; for a member that sees, of those with an image."""
     epochs: PositiveInt = 2
     """Epochs in all. Each trains one member, and the members take turns."""
-    epoch_size: PositiveInt | None = None
-    """Problems in one epoch. Default: all."""
+    epoch_size: PositiveInt | ByMember[PositiveInt] | None = None
+    """Problems in one epoch, or that by member (those not named get the smallest). Default: all."""
     max_minutes: PositiveFloat | None = None
     """A cap on training time, divided evenly among the epochs. Each takes at least one step."""
     batch_size: PositiveInt = 64

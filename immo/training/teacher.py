@@ -9,9 +9,9 @@ from immo.tasks import Example
 from immo.training.lessons import Exchange
 
 _INSTRUCTIONS = (
-    "You turn notes about a picture into a dialogue. One speaker cannot see the picture, and asks {turns} "
-    "short questions about what is visible in it. The other looks, and answers each in one short sentence, "
-    "using facts from the notes. The questions never mention the solution, and never repeat the problem."
+    "You turn notes about a picture into a dialogue. One speaker cannot see the picture, and asks {asked} "
+    "about what is visible in it. The other looks, and answers in one short sentence, using facts from "
+    "the notes. A question never mentions the solution, and never repeats the problem."
 )
 _EXAMPLES = (
     (
@@ -62,7 +62,8 @@ def briefing(example: Example) -> Problem:
 
 
 async def write_dialogue(problem: Problem, teacher: Role, *, turns: int) -> str:
-    talk = [Message("system", _INSTRUCTIONS.format(turns=turns))]
+    asked = "one short question" if turns == 1 else f"{turns} short questions"
+    talk = [Message("system", _INSTRUCTIONS.format(asked=asked))]
     for question, solution, notes, exchanges in _EXAMPLES:
         lines = [f"Q{n}: {q}\nA{n}: {a}" for n, (q, a) in enumerate(exchanges[:turns], 1)]
         talk += [Message("user", _brief(question, solution, notes)), Message("assistant", "\n".join(lines))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import ImageRef, Problem, Reply
+from immo.episode import ImageRef, Message, Problem, Reply
 from immo.errors import UserError
 from immo.runs.transcripts import episode_from_json, episode_to_json
 from immo.runtime import Job, Role, Runtime, Society
@@ -170,6 +170,16 @@ def test_a_small_reasoner_is_shown_how_to_ask_and_answers_with_the_choices_text(
 def test_the_reasoner_may_answer_early():
     episode = play(monologue, PROBLEM, pair("What is on it?", "Ready.", "cat"), turns=3, early_answer=True)
     assert (episode.answer, episode.questions_asked) == ("cat", 1)
+
+
+@pytest.mark.parametrize("turns", [1, 3])
+@pytest.mark.parametrize("examples", [False, True])
+def test_only_the_last_question_is_asked_for_outright(turns, examples):
+    members = pair(*["What is on it?"] * turns, "cat")
+    episode = play(monologue, PROBLEM, members, turns=turns, outright=True, examples=examples)
+    asks = [turn.call.messages for turn in episode.turns if turn.call.kind == "ask"]
+    assert ["own question" in talk[-1].text for talk in asks] == [False] * (turns - 1) + [True]
+    assert (Message("assistant", "Question: What season is it?") in asks[0]) == examples
 
 
 def test_a_letter_is_turned_back_into_its_choice():

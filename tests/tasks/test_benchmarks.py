@@ -110,7 +110,9 @@ def test_snli_ve_spellings_unlabelled_pairs_and_confusion(tmp_path):
     task = load("snli-ve", tmp_path, "dev")
     assert (task.split, task.skipped) == ("val", 1)
     assert [example.problem.image.read() for example in task.examples] == [picture(n) for n in (7, 7, 8, 8)]
-    assert "A dog {runs} 0 miles." in task.examples[0].problem.question
+    problem = task.examples[0].problem
+    assert problem.question == 'Is it true that "A dog {runs} 0 miles."?'
+    assert all(label in problem.hint for label in problem.choices)
     replies = dict(zip([e.id for e in task.examples], ["entailment", "neutral", "?", "A"], strict=True))
     assert task_metrics(task, replies)["confusion"] == {
         "entailment": {"entailment": 1, "neutral": 1, "contradiction": 0, "(unparsed)": 0},

@@ -139,6 +139,12 @@ def test_a_time_cap_still_trains_both_members_in_the_order_given(warmed, tmp_pat
     assert [m["member"] for m in steps(tmp_path)] == ["reasoner", "observer"]
 
 
+def test_each_member_may_have_an_epoch_size_of_its_own(warmed, tmp_path):
+    pipeline.ppo(request(tmp_path, "ppo.epoch_size={observer: 2, reasoner: 9}", source=warmed))
+    taken = [(m["member"], m["trajectories"]) for m in steps(tmp_path)]
+    assert taken == [("observer", 2), ("reasoner", 6), ("reasoner", 3)]
+
+
 def test_observer_epochs_draw_only_problems_with_an_image(warmed, tmp_path):
     (tmp_path / "a.png").write_bytes(tiny.IMAGES[0].read())
     rows = [

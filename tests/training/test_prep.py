@@ -96,6 +96,25 @@ def test_the_teacher_is_retried_a_bounded_number_of_times(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("turns", "written"), [(1, []), (2, ["What is the man holding?", "A suitcase."])], ids=["one", "two"]
+)
+def test_an_outright_dialogue_ends_on_the_problem_and_its_solution(turns, written, tmp_path):
+    task_file(tmp_path)
+    teacher = ScriptedAgent(lambda _: GOOD)
+    prep(
+        tmp_path,
+        {"teacher": teacher},
+        f"societies.monologue={{outright: true, turns: {turns}}}",
+        f"prep.turns={turns}",
+    )
+
+    dialogue = read_dialogues(tmp_path / "run" / "dialogues.jsonl")[0]
+    assert [line.text for line in dialogue.lines if line.learn] == [*written, "Problem 0?", "Cab.", "cab"]
+    assert len(teacher.calls) == (8 if written else 0)
+    assert not any("Q2" in shown(call) for call in teacher.calls)
+
+
 def test_direct_answers_have_no_image_and_no_rationale(tmp_path):
     task_file(tmp_path)
     prep(tmp_path, {"teacher": ScriptedAgent(lambda _: GOOD)}, "prep.direct_share=1")

@@ -17,7 +17,9 @@ SPLITS = ("train", "val", "test")
 REPORTED = "test"
 REPOSITORY = "HuggingFaceM4/SNLI-VE"
 LABELS = ("entailment", "neutral", "contradiction")
-QUESTION = 'Given the picture, is "{}" true (entailment), undecided (neutral) or false (contradiction)?'
+# The legend stands apart, so that the question is one that a small vision model can answer.
+QUESTION = 'Is it true that "{}"?'
+LEGEND = "True is entailment, undecided is neutral, false is contradiction."
 
 _GROUPS = {label: (label,) for label in LABELS}
 _IMAGE_KEYS = ("Flickr30K_ID", "Flickr30kID", "Flikr30kID", "filename")
@@ -61,11 +63,10 @@ def read(settings: DataSettings, split: str) -> Reading:
         hypothesis = record["hypothesis"] if "hypothesis" in record else record["sentence2"]
         id = record.get("pairID") or f"{split}-{len(seen)}"
         seen[id] += 1
+        image = find(record.get("image") or _file_name(record))
         return Example(
             id if seen[id] == 1 else f"{id}~{seen[id]}",
-            Problem(
-                QUESTION.format(hypothesis), LABELS, image=find(record.get("image") or _file_name(record))
-            ),
+            Problem(QUESTION.format(hypothesis), LABELS, hint=LEGEND, image=image),
             _GROUPS[label][0],
             groups=_GROUPS[label],
         )
