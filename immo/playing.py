@@ -14,7 +14,7 @@ from immo.errors import UserError
 from immo.runs.files import append_lines
 from immo.runs.transcripts import episode_to_json
 from immo.runtime import Job, Runtime, Society
-from immo.societies.hooks import Played, hook
+from immo.societies.hooks import Played, hook, takes_reference
 
 DEFAULT_PARENT = Path("runs/societies")
 TRANSCRIPT = "transcripts.jsonl"
@@ -70,7 +70,8 @@ def play_and_save(
             while runtime.live:
                 runtime.step()
             if episode.error is None and (wrap_up := hook(society, "wrap_up")):
-                results = wrap_up(Played(episode, society, ensemble, folder, reference))
+                truth = {"reference": reference} if takes_reference(society) else {}
+                results = wrap_up(Played(episode, society, ensemble, folder), **truth)
                 episode.notes[RESULTS] = _storable(results, society)
         finally:
             unfinished = episode.answer is None and episode.error is None

@@ -19,7 +19,7 @@ VERSION = 1
 
 def export_run(run: Run, ensemble: Ensemble, folder: Path) -> Record:
     """Returns the manifest. The folder appears whole or not at all."""
-    folder = folder.expanduser().absolute()
+    folder = folder.absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(
             f"{folder} is not empty, and an export overwrites nothing. Delete it, or change --out."

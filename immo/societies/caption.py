@@ -80,13 +80,13 @@ async def caption(
     return await leader(talk, kind="answer", start="Caption:", stop=ONE_LINE, max_tokens=summary_tokens)
 
 
-def wrap_up(played: Played) -> dict[str, Any]:
+def wrap_up(played: Played, reference: str | None) -> dict[str, Any]:
     """The cosine between the caption and the reference's names; the same for one vision member's caption."""
-    if played.reference is None:
+    if reference is None:
         return {}
     from immo.agents.embeddings import Embedder, named_entities
 
-    entities = named_entities(played.reference, played.setting("tagger"))
+    entities = named_entities(reference, played.setting("tagger"))
     if not entities:
         return {"entities": [], "similarity": None, "similarity_alone": None}
     alone = next(turn.text for turn in played.episode.turns if turn.call.role == "vision/0")

@@ -2,6 +2,7 @@
 
 read_input(text, given: Problem) -> Problem   turns INPUT into the problem.
 wrap_up(played: Played) -> Mapping            writes files and returns results, after the episode.
+wrap_up(played, reference: str | None)        the same, given the truth, which no member has seen.
 TEMPERATURE                                   the default for --temperature.
 QUESTION                                      the default for --question.
 """
@@ -19,13 +20,10 @@ from immo.runtime.scheduler import Members
 
 @dataclass(frozen=True, slots=True)
 class Played:
-    """A finished episode. `reference` is the truth to score it against, which no member has seen."""
-
     episode: Episode
     society: Society
     members: Members
     folder: Path
-    reference: str | None = None
 
     def setting(self, name: str) -> Any:
         """The society's setting as given, or else its default."""
@@ -35,3 +33,8 @@ class Played:
 
 def hook(society: Society, name: Literal["read_input", "wrap_up", "TEMPERATURE", "QUESTION"]) -> Any:
     return getattr(sys.modules.get(society.function.__module__), name, None)
+
+
+def takes_reference(society: Society) -> bool:
+    wrap_up = hook(society, "wrap_up")
+    return bool(wrap_up) and "reference" in inspect.signature(wrap_up).parameters

@@ -97,7 +97,7 @@ def read_input(text: str, given: Problem) -> Problem:
     return read_recording(path, video).problem(given.question)
 
 
-def wrap_up(played: Played) -> dict[str, Any]:
+def wrap_up(played: Played, reference: str | None) -> dict[str, Any]:
     """What is narrated nearest to each time found, and R@k if the reference gives the true span."""
     recording, found = Recording.of(played.episode.problem), played.episode.notes["times"]
     nearest = [min(recording.lines, key=lambda line: abs(line.time - time)) for time in found]
@@ -107,9 +107,9 @@ def wrap_up(played: Played) -> dict[str, Any]:
             for time, line in zip(found, nearest, strict=True)
         ]
     }
-    if played.reference is not None:
+    if reference is not None:
         try:
-            start, end = sorted(map(times.seconds, played.reference.split("-")))
+            start, end = sorted(map(times.seconds, reference.split("-")))
         except ValueError as error:
             raise UserError("--reference must be the true span, such as 61-75 or 1:01-1:15.") from error
         results |= times.recall_at_k(found, start, end)

@@ -24,9 +24,9 @@ def read_input(text, given):
 async def echo(problem, parrot, *, times: int = 2):
     return await parrot(problem.question)
 
-def wrap_up(played):
+def wrap_up(played, reference):
     (played.folder / "echo.txt").write_text(played.episode.answer * played.setting("times"))
-    return {"right": played.episode.answer == played.reference}
+    return {"right": played.episode.answer == reference}
 """
 
 
@@ -167,6 +167,7 @@ def test_a_misspelt_character_in_the_cast_is_mentioned(cli):
         (("mindstorm", "my foto.png", "--question", "Why?"), "--question goes with an image"),
         (("mindstorm", "my photo.png", "--choice", "cat"), "Add --question"),
         (("mindstorm", "Why?", "--reference", "Because."), "no metric"),
+        (("artist", "A fox", "--reference", "A fox."), "no metric"),
         (("mindstorm", "Why?", "--temperature", "inf"), "must be a number"),
         (("mindstorm", "Why?", "--out", "broken.png/under"), "Cannot make"),
         (("mindstorm", "Why?", "--set", "societies.mindstorm.round=1"), "Did you mean 'rounds'"),

@@ -31,7 +31,7 @@ from immo.runtime import Society
 from immo.societies import built_in
 from immo.societies.debate import INNER_STEPS
 from immo.societies.debate_library import library
-from immo.societies.hooks import hook
+from immo.societies.hooks import takes_reference
 from immo.terminal import say
 
 TemperatureOption = Annotated[
@@ -83,7 +83,7 @@ def run_society(
         config, run, stage, cast=cast, overrides=overrides or (), changes={"society": name}, trust=trust
     )
     society = ensemble.society(name)
-    if reference is not None and not hook(society, "wrap_up"):
+    if reference is not None and not takes_reference(society):
         raise UserError(f"{society.name} has no metric for --reference. `immo eval` scores answers.")
     cases = read_cases(society, text, Problem(question, tuple(choice or ()), hint), reference)
     _perform(ensemble, society, cases, out, temperature, as_json)
