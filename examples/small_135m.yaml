@@ -20,7 +20,7 @@ sft:
 
 ppo:
   learning_rate: {reasoner: 2.0e-4, observer: 1.0e-4}
-  epoch_size: {reasoner: 512, observer: 64}
+  epoch_size: {reasoner: 300, observer: 64}
   micro_batch_tokens: 1024
   validation_size: 0  # With one epoch each, there is no best one to choose.
 
