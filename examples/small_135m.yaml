@@ -10,7 +10,7 @@ members:
 societies:
   monologue: &trained {examples: false}  # Once trained, it needs none, and they triple its prompts.
   caption-only: *trained
-  mindstorm: {rounds: 2, seats: 1, summary_tokens: 40}  # A second seat, blip, doubles its time.
+  mindstorm: {rounds: 2, seats: 1, summary_tokens: 40}  # One seat: the trained Observer, without blip.
 
 sft:
   learning_rate: {reasoner: 1.0e-3, observer: 3.0e-4}  # At 1e-3, the Observer's captions start to invent.
