@@ -6,8 +6,8 @@ import peft
 import torch
 import transformers as hf
 
-from immo.episode import Reply
-from immo.images import open_image
+from immo.core.episode import Reply
+from immo.core.images import open_image
 from immo.training import objective
 
 

@@ -8,9 +8,9 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
+from immo.cli.playing import RESULTS, play_and_save
+from immo.core.episode import Problem
 from immo.ensemble import open_ensemble
-from immo.episode import Problem
-from immo.playing import RESULTS, play_and_save
 
 SIMULATOR = {"members": {"simulator": {"kind": "simulator", "model": "MiniWorld-ThreeRooms-v0"}}}
 

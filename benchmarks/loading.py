@@ -19,7 +19,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from immo.tasks import DataSettings, load_task
+from immo.config.data import DataSettings
+from immo.tasks import load_task
 
 FORMATS = ("csv", "jsonl", "parquet", "xlsx", "snli-ve")
 LABELS = ("entailment", "neutral", "contradiction")

@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import fmean
 
 from immo.ensemble import open_ensemble
-from immo.recordings import times
-from immo.recordings.reading import derive_queries, read_nlq, read_recordings
 from immo.runtime import Job
-from immo.terminal import progress
+from immo.tasks.recordings import times
+from immo.tasks.recordings.reading import derive_queries, read_nlq, read_recordings
+from immo.utils.terminal import progress
 
 RANDOM_DRAWS = 200
 

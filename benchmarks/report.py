@@ -14,9 +14,9 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from immo.agents.scripted import ScriptedAgent
-from immo.config import load_config
-from immo.ensemble import Ensemble
-from immo.episode import ImageRef, Problem
+from immo.config.loading import load_config
+from immo.core.episode import ImageRef, Problem
+from immo.ensemble import Ensemble, Setup
 from immo.evaluation import evaluate
 from immo.report import write_report
 from immo.runs.folder import Run
@@ -59,7 +59,7 @@ def main(folder):
     task = Task("blotches", "test", [example(number, folder) for number in range(EPISODES)])
     agents = {name: ScriptedAgent(reply) for name in ("reasoner", "observer")}
     with timed("eval, with members that reply at once"):
-        evaluate(Ensemble(run.config, agents=agents), task, folder=run.evals / "blotches")
+        evaluate(Ensemble(Setup(run.config), agents=agents), task, folder=run.evals / "blotches")
     with timed("writing the report"):
         report = write_report(run)
     print(f"its size: {report.stat().st_size / 1e6:.1f} MB")

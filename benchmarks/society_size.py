@@ -7,10 +7,10 @@ import asyncio
 import time
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import Problem
+from immo.core.episode import Problem
+from immo.core.works import Painting
 from immo.runtime import Job, Runtime, Society
 from immo.societies.artist_critic import artist_critic
-from immo.works import Painting
 
 PAINTING = Painting(picture="fox.png").model_dump_json()
 

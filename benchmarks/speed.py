@@ -19,10 +19,11 @@ import torch
 
 from benchmarks.baselines import PlainMember, grpo_trainer
 from immo.agents.local import LocalAgent
+from immo.config.data import DataSettings
+from immo.core.episode import Call, Message, Problem
 from immo.ensemble import open_ensemble
-from immo.episode import Call, Message, Problem
 from immo.runtime import Job, Runtime
-from immo.tasks import DataSettings, Example, judge, load_task, shapes
+from immo.tasks import Example, judge, load_task, shapes
 from immo.training.learner import Learner
 from immo.training.rewards import exact_match
 from immo.training.rollouts import roll_out, trajectories_of
@@ -50,7 +51,7 @@ def fresh_ensemble(*overrides, keep_disk_cache=False):
     for name, image in (("reasoner", None), ("observer", shapes.examples("shapes", "val")[0].problem.image)):
         # Weights are packed on first use, which belongs to loading.
         ensemble[name].respond([Call((Message("user", "Hello."),), image=image, max_tokens=1)])
-        ensemble[name].forget_prefixes()
+        ensemble[name].prefixes.clear()
     return ensemble
 
 
@@ -130,7 +131,7 @@ def matmul_rate():
 def our_step(ensemble, member, examples, reward, learner, reference, seed=0):
     settings = ensemble.config.ppo
     for agent in ensemble.agents.values():
-        agent.forget_prefixes()
+        agent.prefixes.clear()
     groups = roll_out(ensemble, list(enumerate(examples)), member, settings, seed)
     return update(
         learner,
@@ -152,7 +153,7 @@ def ppo(examples):
     ensemble = fresh_ensemble(*ONE_PASS)
     settings = ensemble.config.ppo
     trainees = {
-        name: (Learner(ensemble, name, settings), LocalAgent(name, *ensemble.resolve(name)))
+        name: (Learner(ensemble, name, settings), LocalAgent(name, *ensemble.setup.resolve(name)))
         for name in batches
     }
     ours, _ = timed(
@@ -195,7 +196,7 @@ def group_rl(examples, group_size=8, prompts_per_step=4, steps=2, max_tokens=32)
     )
     trainee = (
         Learner(ensemble, "reasoner", ensemble.config.ppo),
-        LocalAgent("reference", *ensemble.resolve("reasoner")),
+        LocalAgent("reference", *ensemble.setup.resolve("reasoner")),
     )
     batches = [examples[step * prompts_per_step :][:prompts_per_step] for step in range(steps)]
     ours, learnt = timed(

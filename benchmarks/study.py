@@ -10,14 +10,14 @@ from pathlib import Path
 from statistics import fmean
 
 from immo.ensemble import open_ensemble
-from immo.errors import UserError
 from immo.evaluation import compare, eval_folder, evaluate, wording
 from immo.evaluation.comparison import swap_drop
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.subjects import task_for
-from immo.runs.files import write_json
 from immo.training import pipeline
 from immo.training.stage import Request
+from immo.utils.errors import UserError
+from immo.utils.files import write_json
 
 TASKS = ("scienceqa", "snli-ve", "aokvqa")
 # A-OKVQA's training answers are spent on the warm-up, so it is put to the pair that ScienceQA trained.

@@ -1,10 +1,10 @@
 """Societies of mind as plain async functions, whose members can be trained."""
 
 from immo.api import Mind, load
-from immo.episode import Episode, ImageRef, Message, Problem, Turn
-from immo.errors import UserError
-from immo.images import image_from
+from immo.core.episode import Episode, ImageRef, Message, Problem, Turn
+from immo.core.images import image_from
 from immo.runtime import Role
+from immo.utils.errors import UserError
 
 __all__ = [
     "Episode",

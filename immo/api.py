@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from immo.agents.settings import Stage
-from immo.config import PRESETS
-from immo.ensemble import DEFAULT_PRESET, Ensemble, open_ensemble
-from immo.episode import Episode, Problem, Turn
-from immo.errors import UserError
-from immo.images import ImageSource, check_image, image_from
+from immo.config.loading import PRESETS
+from immo.config.members import Stage
+from immo.core.episode import Episode, Problem, Turn
+from immo.core.images import ImageSource, check_image, image_from
+from immo.ensemble import Ensemble, open_ensemble
+from immo.ensemble.setup import DEFAULT_PRESET
 from immo.runs.folder import Run
-from immo.runtime import Job, Society
-from immo.societies import SocietyFunction
+from immo.runtime import Job, Society, SocietyFunction
+from immo.utils.errors import UserError
 
 
 def load(
@@ -29,6 +29,7 @@ def load(
 ) -> "Mind":
     """Open a run folder, a preset or a config file. Each model loads when it first speaks.
 
+    source: the run's folder, the preset's name or the file's path.
     stage: which of a run's weights. Default: the latest.
     cast: a YAML file with more members and a cast.
     settings: what `--set` takes, such as `{"members.observer.device": "cpu"}`.
@@ -59,14 +60,17 @@ class Mind:
 
     def __repr__(self) -> str:
         society = self.society.name if self.society else self.ensemble.config.society
-        return f"<Mind: {society}; {', '.join(self.ensemble.config.members)}; {self.ensemble.stage} weights>"
+        return f"<Mind: {society}; {', '.join(self.ensemble.config.members)}; {self.ensemble.setup.stage} weights>"
 
     def playing(self, society: str | SocietyFunction, /, **settings: Any) -> "Mind":
-        """The same loaded members in another society: a built-in's name, `file.py:function` or a function."""
+        """The same loaded members in another society: a built-in's name, `file.py:function` or a function.
+
+        settings: the society's keyword arguments, such as `turns=3`.
+        """
         if isinstance(society, str):
             # The caller names it here, so it is no longer code that only the run folder names.
-            vouched = replace(self.ensemble, distrusted=self.ensemble.distrusted - {society})
-            return replace(self, society=vouched.society(society, **settings))
+            setup = replace(self.ensemble.setup, distrusted=self.ensemble.setup.distrusted - {society})
+            return replace(self, society=Ensemble(setup).society(society, **settings))
         config = self.ensemble.config
         configured = config.societies.get(society.__name__, {})
         return replace(self, society=Society(society, configured | settings, config.cast))
@@ -82,7 +86,16 @@ class Mind:
         seed: int | None = None,
         on_turn: Callable[[Turn], None] | None = None,
     ) -> Episode:
-        """Play one episode. Whatever fails it is raised, with its own traceback."""
+        """Play one episode. Whatever fails it is raised, with its own traceback.
+
+        image: a path, a file's bytes, a PIL image, or None for a question without one.
+        question: what is asked.
+        choices: the possible answers. Without any, the answer is free text.
+        hint: context that goes with the question.
+        temperature: 0 is greedy; more samples.
+        seed: for sampling. Default: the config's.
+        on_turn: called with each turn as it is spoken.
+        """
         if isinstance(choices, str):
             raise UserError(f"`choices` is a list of texts. Write choices=[{choices!r}, ...].")
         picture = None if image is None else image_from(image)
@@ -100,7 +113,12 @@ class Mind:
     def solve(
         self, problems: Iterable[Problem], *, temperature: float = 0.0, seed: int | None = None
     ) -> list[Episode]:
-        """Play many problems in batches. Episodes come back in order; a failed one has its `error` set."""
+        """Play many problems in batches. Episodes come back in order; a failed one has its `error` set.
+
+        problems: each one's image may be anything that `image_from` takes.
+        temperature: 0 is greedy; more samples.
+        seed: for sampling. Default: the config's.
+        """
         jobs = (self._job(problem, index, temperature, seed) for index, problem in enumerate(problems))
         episodes = self.ensemble.play(jobs, self.ensemble.config.eval.width)
         return sorted(episodes, key=lambda episode: int(episode.id))
@@ -110,15 +128,9 @@ class Mind:
             raise UserError(
                 f"The temperature is {temperature}. Give 0 for greedy replies, or more to sample."
             )
-        config = self.ensemble.config
-        return Job(
-            self.society or self.ensemble.society(),
-            replace(problem, image=None if problem.image is None else image_from(problem.image)),
-            str(index),
-            seed=config.seed if seed is None else seed,
-            temperature=temperature,
-            choose=config.eval.choose,
-        )
+        problem = replace(problem, image=None if problem.image is None else image_from(problem.image))
+        society = self.society or self.ensemble.society()
+        return self.ensemble.job(society, problem, str(index), seed=seed, temperature=temperature)
 
 
 def _keeping_errors(society: Society, raised: list[Exception]) -> Society:

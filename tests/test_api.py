@@ -9,8 +9,8 @@ from PIL import Image
 
 import immo
 from immo.agents.scripted import ScriptedAgent
-from immo.config import load_config
-from immo.images import open_image
+from immo.config.loading import load_config
+from immo.core.images import open_image
 from immo.runs.folder import Run
 
 

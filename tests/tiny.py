@@ -3,8 +3,8 @@
 import torch
 
 from immo.agents.local import LocalAgent
-from immo.agents.settings import MemberSettings
-from immo.episode import Call, Message, Turn
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Message, Turn
 from immo.tasks import shapes
 
 VISION_FAMILIES = ["blip2-opt", "blip2-t5", "blip-vqa", "smolvlm", "llava"]
@@ -43,9 +43,9 @@ def turns_of(speaker, calls):
     return [Turn(c, reply) for c, reply in zip(calls, speaker.respond(calls), strict=True)]
 
 
+@torch.no_grad()
 def disturb(speaker, seed=0):
     """Stands for a training step."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in speaker.trainable().values():
-        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
-    speaker.forget_prefixes()
+        parameter.add_(0.1 * torch.randn(parameter.shape, generator=generator))

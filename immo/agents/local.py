@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from immo.agents.base import Base
-from immo.agents.batches import new_batch
-from immo.agents.decoding import Row, decode
-from immo.agents.inputs import Context, is_out_of_memory
-from immo.agents.prefixes import PrefixCache
-from immo.agents.rendering import Prompt, Renderer
-from immo.agents.scoring import Scores, score
-from immo.agents.settings import MemberSettings
-from immo.episode import Call, Reply, Tokens, Turn
-from immo.errors import UserError
-from immo.seeding import derive_seed
-from immo.terminal import say
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Reply, Tokens, Turn
+from immo.models.base import Base
+from immo.models.batches import new_batch
+from immo.models.decoding import Row, decode
+from immo.models.inputs import Context, is_out_of_memory
+from immo.models.prefixes import PrefixCache
+from immo.models.rendering import Prompt, Renderer
+from immo.models.scoring import Scores, score
+from immo.utils.errors import UserError
+from immo.utils.seeding import derive_seed
+from immo.utils.terminal import say
 
 
 class LocalAgent:
@@ -30,9 +30,12 @@ class LocalAgent:
         self.base = Base.open(settings, seed, weights)
         self.family = self.base.family
         self._renderer = Renderer(self.family, settings.max_prompt_tokens)
-        self._prefixes = PrefixCache(settings.kv_cache_mb)
+        self.prefixes = PrefixCache(settings.kv_cache_mb)
         self._batch_size = settings.batch_size
         self._adapter: str | None = None
+        self._trained = [
+            p for p in self.family.model.parameters() if settings.lora is None and p.requires_grad
+        ]
         if weights:
             self._ensure_adapter(weights)
 
@@ -55,7 +58,7 @@ class LocalAgent:
             for call, plan in zip(calls, plans, strict=True)
         ]
 
-    def as_if_said(self, turn: Turn) -> Turn:
+    def tokenize_scripted_turn(self, turn: Turn) -> Turn:
         """A scripted turn with the ids that this member would have read and said."""
         prompt = self._renderer.prompt(turn.call, self._max_tokens(turn.call))
         tokens = Tokens(prompt.ids, self._renderer.reply_ids(turn.text, prompt.reply_takes_space))
@@ -71,10 +74,6 @@ class LocalAgent:
             return self.base.adapter_parameters(self._adapter)
         return {name: value for name, value in self.family.model.named_parameters() if value.requires_grad}
 
-    def forget_prefixes(self) -> None:
-        """Call this whenever the weights change."""
-        self._prefixes.clear()
-
     def save(self, folder: Path) -> None:
         self._ensure_adapter()
         if self._adapter:
@@ -88,9 +87,12 @@ class LocalAgent:
             self._adapter = self.base.add_adapter(
                 self.settings.lora, derive_seed(self._seed, self.name), weights
             )
+            self._trained = list(self.base.adapter_parameters(self._adapter).values())
 
     def _activate(self, training: bool) -> None:
         self.base.use(self._adapter)
+        # torch counts every change that is made to a tensor in place.
+        self.prefixes.use_weights(sum(parameter._version for parameter in self._trained))
         # No dropout is left, so train mode only switches gradient checkpointing on.
         if self.family.model.training != training:
             self.family.model.train(training)
@@ -126,7 +128,7 @@ class LocalAgent:
     def _decode(self, rows: list[Row]) -> None:
         while rows := [row for row in rows if not row.done]:
             try:
-                decode(new_batch(self.base, self._prefixes), rows, self._batch_size)
+                decode(new_batch(self.base, self.prefixes), rows, self._batch_size)
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -137,7 +139,7 @@ class LocalAgent:
                     ) from error
                 self._batch_size = min(self._batch_size, len(rows)) // 2
                 say(f"{self.name} ran out of memory, and goes on with batches of {self._batch_size}.")
-                self.forget_prefixes()
+                self.prefixes.clear()
                 for row in rows:
                     if not row.done:
                         row.restart()

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from immo.episode import Call, Message, Reply
-from immo.errors import UserError
-from immo.images import image_on_disk
-from immo.terminal import console, printable, say
+from immo.core.episode import Call, Message, Reply
+from immo.core.images import image_on_disk
+from immo.utils.errors import UserError
+from immo.utils.terminal import console, printable, say
 
 
 class PersonAgent:

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable, Sequence
 
-from immo.episode import Call, Reply
+from immo.core.episode import Call, Reply
 
 
 class ScriptedAgent:

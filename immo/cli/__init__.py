@@ -1,17 +1,27 @@
-"""The command line. Each module in `commands` has a `register(app)`, and imports torch only when run."""
+"""The command line. A command imports torch only when it runs."""
 
 import errno
-import importlib
-import pkgutil
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from immo.cli import commands
-from immo.errors import UserError
-from immo.terminal import console, printable
+from immo.cli.commands import (
+    ask,
+    demo,
+    economy,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    report,
+    serve,
+    society,
+    train,
+)
+from immo.utils.errors import UserError
+from immo.utils.terminal import console, printable
 
 _CURES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; the same command then resumes."),
@@ -36,8 +46,33 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Inner monologues and societies of mind that can be trained."""
 
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    app.command("demo")(demo.demo)
+    resumes = "The same command resumes it."
+    app.command("prep", help=f"Have a teacher turn rationales into dialogues. {resumes}")(
+        train.stage_command("prep")
+    )
+    app.command(
+        "sft", help=f"Warm each member up on its own replies. Prepares dialogues if there are none. {resumes}"
+    )(train.stage_command("sft"))
+    app.command("ppo", help=f"Train the members in turn, epoch by epoch, on a task's answers. {resumes}")(
+        train.stage_command("ppo")
+    )
+    app.command("eval")(evaluate.eval_command)
+    app.command("score")(evaluate.score_command)
+    app.command("compare")(evaluate.compare_command)
+    app.command("sweep")(evaluate.sweep_command)
+    app.command("inspect")(inspect.inspect)
+    app.command("ask")(ask.ask)
+    app.command("predict")(predict.predict_command)
+    app.command("report")(report.report_command)
+    app.command("export")(export.export)
+    app.command("serve")(serve.serve)
+    app.command("debate")(society.debate)
+    app.command("economy")(economy.economy)
+    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List the societies, or run one.")
+    group.command("list")(society.list_societies)
+    group.command("run")(society.run_society)
+    app.add_typer(group, name="society")
     return app
 
 

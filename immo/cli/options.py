@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from immo.agents.settings import Stage
-from immo.config import Values, merge
+from immo.config.loading import Values, merge
+from immo.config.members import Stage
 
 
 def path_option(*names: str, metavar: str, help: str) -> Any:

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from immo.episode import Episode, Turn
-from immo.terminal import printable
+from immo.core.episode import Episode, Turn
+from immo.utils.terminal import printable
 
 
 def _console() -> Console:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from immo import images
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError
+from immo.core import images
+from immo.core.episode import ImageRef, Problem
 from immo.runtime import Society
 from immo.societies.hooks import hook
-from immo.text_files import open_text
+from immo.utils.errors import UserError
+from immo.utils.text_files import open_text
 
 DEFAULT_QUESTION = "What does the picture show?"
 TEXT_SUFFIXES = {".txt", ".md"}

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from immo.errors import UserError
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.outcomes import Outcome, accuracy_of
 from immo.evaluation.statistics import mcnemar_p, paired_interval
-from immo.runs.files import Record
+from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 
 def compare(a: Path, b: Path, *, only_with_images: bool = False) -> Record:

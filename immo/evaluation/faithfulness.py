@@ -6,11 +6,11 @@ import string
 from collections.abc import Sequence
 from dataclasses import replace
 
-from immo.episode import Episode
-from immo.errors import UserError
+from immo.core.episode import Episode
 from immo.evaluation.problems import image_digests
-from immo.seeding import derive_seed
 from immo.tasks.example import Example
+from immo.utils.errors import UserError
+from immo.utils.seeding import derive_seed
 
 FLAG_ABOVE = 0.5
 

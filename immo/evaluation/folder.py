@@ -1,47 +1,22 @@
 """An eval's folder: what it measures, its transcripts as they end, and its result."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from immo import processes
-from immo.config import flatten
-from immo.ensemble import Ensemble
-from immo.episode import Episode
-from immo.errors import UserError
+from immo.config.loading import flatten
+from immo.core.episode import Episode
 from immo.evaluation.outcomes import Outcome
-from immo.evaluation.problems import digest, problem_digests
 from immo.runs import transcripts
-from immo.runs.files import Record, append_lines, read_json, read_lines, write_atomically, write_json
-from immo.runtime import Society
-from immo.tasks import Task
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, append_lines, read_json, read_lines, write_atomically, write_json
 
 VERSION = 1
-EVALS_WITHOUT_A_RUN = Path("runs/evals")
-
-
-def eval_settings(
-    ensemble: Ensemble, society: Society, problems: Mapping[str, str], swap_images: bool
-) -> Record:
-    """All that decides the transcripts. Only evals that agree on these may share a folder."""
-    settings = ensemble.fingerprint(society) | {
-        "choose": ensemble.config.eval.choose,
-        "swap_images": swap_images,
-        "problems": digest(problems),
-        "immo": version("immo"),
-    }
-    return dict(json.loads(json.dumps(settings)))
-
-
-def eval_folder(ensemble: Ensemble, task: Task, society: Society, *, swap_images: bool = False) -> Path:
-    """A folder of its own for each choice of weights, data and settings: in the run, if there is one."""
-    settings = eval_settings(ensemble, society, problem_digests(task.examples), swap_images)
-    words = [Path(task.name).stem[:40], task.split, society.name, ensemble.stage, "swapped" * swap_images]
-    name = re.sub(r"[^\w-]+", "_", "-".join([*filter(None, words), digest(settings)[:8]]))
-    return (ensemble.run.evals if ensemble.run else EVALS_WITHOUT_A_RUN) / name
+# What immo 0.1.0 stored as the `source` of every built-in society, in place of revision 1.
+_FIRST_REVISION_DIGEST = "c7bab258b6fb590f"
 
 
 @dataclass(frozen=True)
@@ -85,7 +60,9 @@ class EvalFolder:
                 raise UserError(f"{self.path} holds files that are not an eval's. Choose an empty folder.")
         elif any(file.stat().st_size for file in self.path.glob("transcripts*.jsonl")):
             self._refuse_other(settings)
-        write_json(self.path / "eval.json", {"version": VERSION, "settings": settings})
+        write_json(
+            self.path / "eval.json", {"version": VERSION, "settings": settings | {"immo": version("immo")}}
+        )
         return self.collect(ids, keep_failed=False)
 
     def add(self, episode: Episode) -> None:
@@ -114,9 +91,15 @@ class EvalFolder:
         write_atomically(self.path / "outcomes.jsonl", "".join(lines))
         write_json(self.path / "result.json", {"version": VERSION} | result)
 
-    def _refuse_other(self, settings: Record) -> None:
+    def differences(self, settings: Record) -> list[str]:
+        """The keys in which this eval's settings differ from these. The release of immo is not one."""
         then, now = flatten(self.settings()), flatten(settings)
-        if changed := sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key)):
+        if then.get("source") == _FIRST_REVISION_DIGEST:
+            then["source"] = 1
+        return sorted(key for key in (then.keys() | now.keys()) - {"immo"} if then.get(key) != now.get(key))
+
+    def _refuse_other(self, settings: Record) -> None:
+        if changed := self.differences(settings):
             raise UserError(
                 f"{self.path} holds an eval that differs in: {', '.join(changed)}. "
                 "Results are never mixed: choose another --out, or leave it out."

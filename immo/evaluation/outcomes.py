@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from math import fsum
 from statistics import fmean
 
-from immo.episode import Episode
+from immo.core.episode import Episode
 from immo.evaluation.faithfulness import FLAG_ABOVE, observations_naming_a_choice
 from immo.evaluation.statistics import wilson_interval
-from immo.runs.files import Record
 from immo.tasks import Example, Task, judge
 from immo.tasks.metrics import group_names, task_metrics
+from immo.utils.files import Record
 
 COSTS = ("questions", "calls", "prompt_tokens", "reply_tokens")
 

@@ -7,16 +7,17 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from immo import processes
+from immo.core.episode import Episode
 from immo.ensemble import Ensemble
-from immo.episode import Episode
-from immo.errors import UserError
-from immo.evaluation.folder import EvalFolder, eval_folder
+from immo.evaluation.folder import EvalFolder
+from immo.evaluation.naming import eval_folder
 from immo.evaluation.runner import evaluate
 from immo.evaluation.subjects import announce
-from immo.runs.files import Record, write_atomically
 from immo.tasks import Example, Task, judge
-from immo.terminal import printable
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, write_atomically
+from immo.utils.terminal import printable
 
 COLUMNS = ("id", "image", "answer", "confidence", "monologue")
 

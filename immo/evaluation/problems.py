@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from immo.episode import ImageRef
-from immo.errors import UserError
-from immo.images import image_digest
+from immo.core.episode import ImageRef
+from immo.core.images import image_digest
 from immo.tasks.example import Example
+from immo.utils.errors import UserError
 
 
 def digest(value: object) -> str:

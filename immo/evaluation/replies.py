@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from immo.episode import Problem
-from immo.errors import UserError
+from immo.core.episode import Problem
 from immo.evaluation.outcomes import outcome_of_reply, summarize_replies
-from immo.runs.files import Record
 from immo.tasks import Task
 from immo.tasks.metrics import Replies
 from immo.tasks.records import read_records
+from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 _FAULTS_SHOWN = 20
 

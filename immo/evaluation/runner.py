@@ -5,19 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from immo import processes
+from immo.core.episode import Episode
 from immo.ensemble import Ensemble
-from immo.episode import Episode
-from immo.errors import UserError
 from immo.evaluation.faithfulness import with_swapped_images
-from immo.evaluation.folder import EvalFolder, eval_settings
+from immo.evaluation.folder import EvalFolder
+from immo.evaluation.naming import eval_settings
 from immo.evaluation.outcomes import Outcome, outcome_of_episode, summarize_episodes
 from immo.evaluation.problems import problem_digests
-from immo.runs.files import Record
 from immo.runs.folder import exclusive
-from immo.runtime import Job, Society
+from immo.runtime import Society
 from immo.tasks import Example, Task
-from immo.terminal import progress, say
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record
+from immo.utils.terminal import progress, say
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ def evaluate(
     def result_of(outcomes: Sequence[Outcome]) -> Record:
         return summarize_episodes(task, outcomes) | {
             "society": society.name,
-            "stage": ensemble.stage,
+            "stage": ensemble.setup.stage,
             "choose": ensemble.config.eval.choose,
             "swap_images": swap_images,
         }
@@ -83,9 +84,9 @@ def evaluate(
 def _play(
     ensemble: Ensemble, society: Society, examples: Sequence[Example], done: set[str]
 ) -> Iterator[Episode]:
-    config, width = ensemble.config, ensemble.config.eval.width
+    width = ensemble.config.eval.width
     mine = processes.my_share([example for example in examples if example.id not in done])
-    jobs = (Job(society, e.problem, e.id, seed=config.seed, choose=config.eval.choose) for e in mine)
+    jobs = (ensemble.job(society, example.problem, example.id) for example in mine)
     with progress(f"eval {society.name}", len(mine)) as advance:
         for count, episode in enumerate(ensemble.play(jobs, width), 1):
             yield episode

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from immo.ensemble import Ensemble
-from immo.runs.files import Record
+from immo.ensemble.casting import members_of
 from immo.runs.folder import Run
 from immo.runtime import Society
 from immo.tasks import Task, load_task
 from immo.tasks.loading import built_in_name
-from immo.terminal import say
+from immo.utils.files import Record
+from immo.utils.terminal import say
 
 
 def task_for(ensemble: Ensemble, name: str, split: str | None, limit: int | None) -> Task:
@@ -30,8 +31,8 @@ def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
     size = len(task.examples)
     sample = f"{size} of {task.size}" if task.size > size else size
     say(f"{society.name} on {task.name} ({task.split}), {sample} problems")
-    for name in _members_of(ensemble, society, ()):
-        member, weights, _ = ensemble.resolve(name)
+    for name in members_of(ensemble.setup, society):
+        member, weights, _ = ensemble.setup.resolve(name)
         trained = f", trained: {weights}" if weights else ", not trained here" if member.is_local else ""
         say(f"  {name}: {member.label}{trained}")
 
@@ -39,7 +40,7 @@ def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
 def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:
     """How each run that trained on the file split it. Files go by name, since they and runs get moved."""
     runs = [Run.open(member.run) for member in ensemble.config.members.values() if member.run]
-    configs = [run.config for run in (ensemble.run, *runs) if run]
+    configs = [run.config for run in (ensemble.setup.run, *runs) if run]
     return [
         config.data.hold_out
         for config in configs
@@ -49,17 +50,3 @@ def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:
 
 def _file_name(task: str) -> str:
     return Path(task).expanduser().resolve().name
-
-
-def _members_of(ensemble: Ensemble, society: Society, within: tuple[str, ...]) -> list[str]:
-    members, names = ensemble.config.members, []
-    for role in society.roles:
-        cast = [entry for path, entry in society.cast.items() if path.split("/")[0] == role]
-        if role not in society.cast:
-            cast.append(role if role in members else ("reasoner", "observer"))
-        names += [name for entry in cast for name in ([entry] if isinstance(entry, str) else entry)]
-    found = [name for name in names if name in members and name not in within]
-    for name in tuple(found):
-        if members[name].society and isinstance(inner := ensemble[name], Society):
-            found += _members_of(ensemble, inner, (*within, name))
-    return list(dict.fromkeys(found))

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from immo.core.episode import Agent
 from immo.ensemble import Ensemble
-from immo.episode import Agent
-from immo.errors import UserError
 from immo.evaluation.comparison import compare
-from immo.evaluation.folder import eval_folder
+from immo.evaluation.naming import eval_folder
 from immo.evaluation.runner import evaluate
 from immo.evaluation.subjects import announce
-from immo.runs.files import Record
 from immo.runtime import Society
 from immo.tasks import Task
-from immo.terminal import say
-from immo.yaml_files import parse_yaml
+from immo.utils.errors import UserError
+from immo.utils.files import Record
+from immo.utils.terminal import say
+from immo.utils.yaml_files import parse_yaml
 
 MAX_POINTS = 1000
 
@@ -84,7 +84,7 @@ def sweep(points: Sequence[Point], root: Path | None = None) -> list[Record]:
 def _models(ensemble: Ensemble) -> dict[str, str]:
     """From all that decides how a member is loaded, to its name."""
     return {
-        repr((name, member, ensemble.weights.get(name), ensemble.config.seed)): name
+        repr((name, member, ensemble.setup.weights.get(name), ensemble.config.seed)): name
         for name, member in ensemble.config.members.items()
         if not member.society
     }

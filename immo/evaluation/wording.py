@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from immo.runs.files import Record
+from immo.utils.files import Record
 
 SCORE_COLUMNS = ("n", "accuracy", "95% interval", "unparsed", "failed")
 COST_COLUMNS = ("questions", "calls", "tokens in", "tokens out")

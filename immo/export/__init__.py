@@ -5,14 +5,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 from immo.ensemble import Ensemble
-from immo.errors import UserError
 from immo.export.cards import model_card
 from immo.export.dialogues import write_dialogues
 from immo.export.members import write_member
-from immo.runs.files import Record, write_atomically, write_json
 from immo.runs.folder import Run
-from immo.terminal import say
 from immo.training.dialogues import Dialogue, read_dialogues
+from immo.utils.errors import UserError
+from immo.utils.files import Record, write_atomically, write_json
+from immo.utils.terminal import say
 
 VERSION = 1
 
@@ -25,7 +25,7 @@ def export_run(run: Run, ensemble: Ensemble, folder: Path) -> Record:
             f"{folder} is not empty, and an export overwrites nothing. Delete it, or change --out."
         )
     dialogues = _dialogues(run, ensemble)
-    if not ensemble.weights and not dialogues:
+    if not ensemble.setup.weights and not dialogues:
         raise UserError(f"{run.path} has no weights or dialogues yet. Run `immo sft --out {run.path}`.")
     teachers = sorted({dialogue.teacher for dialogue in dialogues})
     try:
@@ -34,14 +34,14 @@ def export_run(run: Run, ensemble: Ensemble, folder: Path) -> Record:
             draft = Path(scratch) / "draft"
             draft.mkdir()
             members = {}
-            for name in ensemble.weights:
+            for name in ensemble.setup.weights:
                 members[name] = write_member(ensemble, name, draft, folder)
                 card = model_card(run, ensemble, name, members[name], teachers)
                 write_atomically(draft / name / "README.md", card)
             manifest = {
                 "version": VERSION,
                 "immo": version("immo"),
-                "stage": ensemble.stage,
+                "stage": ensemble.setup.stage,
                 "members": members,
                 "dialogues": write_dialogues(ensemble, dialogues, draft),
                 "teachers": teachers,

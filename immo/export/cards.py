@@ -8,9 +8,10 @@ import yaml
 
 from immo.ensemble import Ensemble
 from immo.evaluation.folder import EvalFolder
+from immo.evaluation.naming import eval_settings
 from immo.evaluation.wording import interval, percent
-from immo.runs.files import Record
 from immo.runs.folder import Run
+from immo.utils.files import Record
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _SUBJECT = ("society", "settings", "cast", "members")
@@ -18,7 +19,7 @@ _SUBJECT = ("society", "settings", "cast", "members")
 
 def model_card(run: Run, ensemble: Ensemble, name: str, exported: Record, teachers: Sequence[str]) -> str:
     """`exported` is the member's entry in the manifest."""
-    settings = ensemble.resolve(name)[0]
+    settings = ensemble.setup.resolve(name)[0]
     hub_base = settings.model if settings.model and _is_hub_name(settings.model) else None
     front_matter = {
         "library_name": exported["format"],
@@ -68,11 +69,13 @@ def _usage(name: str, exported: Record, hub_base: str | None) -> str:
 
 def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) -> Iterator[str]:
     config = ensemble.config
-    if name in run.stage("sft").get("members", ()) and (ensemble.stage == "sft" or config.ppo.start == "sft"):
+    if name in run.stage("sft").get("members", ()) and (
+        ensemble.setup.stage == "sft" or config.ppo.start == "sft"
+    ):
         source = _code(_public(config.sft.dialogues or config.prep.task))
         writers = ", ".join(_code(_public(teacher)) for teacher in teachers) or "not recorded"
         yield f"- Supervised fine-tuning on its own replies in dialogues from {source}. Teacher: {writers}."
-    if ensemble.stage == "ppo" and name in run.stage("ppo").get("members", ()):
+    if ensemble.setup.stage == "ppo" and name in run.stage("ppo").get("members", ()):
         yield (
             f"- PPO on {_code(_public(config.ppo.task))}, in turn with the other trained members, "
             f"with the reward {_code(_public(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
@@ -81,9 +84,9 @@ def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) 
 
 def _evaluation(run: Run, ensemble: Ensemble) -> str:
     """Only evals of exactly these weights in the run's own society. A run that trained on has older ones."""
-    mine, rows = ensemble.fingerprint(ensemble.society()), []
+    mine, rows = eval_settings(ensemble, ensemble.society(), {}, swap_images=False), []
     for folder in map(EvalFolder, sorted(run.evals.glob("*"))):
-        if not folder.finished or any(folder.settings()[key] != mine[key] for key in _SUBJECT):
+        if not folder.finished or any(key.partition(".")[0] in _SUBJECT for key in folder.differences(mine)):
             continue
         result = folder.result()
         if result["accuracy"] is not None and not result["swap_images"]:

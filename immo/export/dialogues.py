@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from immo.core.episode import ImageRef, Turn
+from immo.core.images import check_image
 from immo.ensemble import Ensemble
-from immo.episode import ImageRef, Turn
-from immo.images import check_image
-from immo.runs.files import Record
 from immo.training.dialogues import Dialogue, replay
+from immo.utils.files import Record
 
 _ROWS_IN_MEMORY = 64
 

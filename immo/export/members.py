@@ -4,12 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-from immo.agents.families import family_of
-from immo.agents.loading import read_config
 from immo.agents.local import LocalAgent
 from immo.ensemble import Ensemble
-from immo.errors import UserError
-from immo.runs.files import Record, write_json
+from immo.models.families import family_of
+from immo.models.loading import read_config
+from immo.utils.errors import UserError
+from immo.utils.files import Record, write_json
 
 # Weights and tokenizers. No pickle or code that a run folder may hold is passed on.
 _SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
@@ -17,8 +17,8 @@ _SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
 def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) -> Record:
     """Writes into `draft`, which will become `destination`."""
-    settings, _, seed = ensemble.resolve(name)
-    weights, folder = ensemble.weights[name], draft / name
+    settings, _, seed = ensemble.setup.resolve(name)
+    weights, folder = ensemble.setup.weights[name], draft / name
     files = [file for file in weights.glob("*") if file.suffix in _SUFFIXES and not file.is_symlink()]
     if not any(file.suffix == ".safetensors" for file in files):
         raise UserError(f"The weights of {name} are missing from {weights}. Restore them, or train again.")

@@ -4,12 +4,12 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
-from immo.episode import Episode, Turn
+from immo.core.episode import Episode, Turn
 from immo.evaluation.outcomes import Outcome
 from immo.report.listeners import listeners
 from immo.report.pictures import Album
 from immo.report.scores import Row, Table
-from immo.runs.files import Record
+from immo.utils.files import Record
 
 Key = TypeVar("Key", bound=Hashable)
 

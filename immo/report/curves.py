@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 
-from immo.runs.files import Record
+from immo.utils.files import Record
 
 Point = tuple[float, float]
 

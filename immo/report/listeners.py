@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from itertools import pairwise, takewhile
 
-from immo.episode import Episode, Turn
+from immo.core.episode import Episode, Turn
 from immo.societies.prompting import state
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from immo.errors import UserError
 from immo.evaluation import wording
 from immo.report.browser import browser_data
 from immo.report.curves import ppo_charts, sft_charts
 from immo.report.scores import read_tables
-from immo.runs.files import write_atomically
 from immo.runs.folder import Run
+from immo.utils.errors import UserError
+from immo.utils.files import write_atomically
 
 
 def write_report(run: Run, out: Path | None = None) -> Path:

@@ -3,10 +3,10 @@
 import base64
 import io
 
-from immo.episode import ImageRef
-from immo.errors import UserError
+from immo.core.episode import ImageRef
+from immo.core.images import open_image
 from immo.evaluation.problems import content_of
-from immo.images import open_image
+from immo.utils.errors import UserError
 
 _LARGEST_SIDE, _SMALLEST_SIDE, _LOSSLESS_SIDE = 384, 96, 96
 _PIXELS_IN_ALL = 120_000_000

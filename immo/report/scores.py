@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from immo.config import flatten
+from immo.config.loading import flatten
 from immo.evaluation.comparison import compare_outcomes, swap_drop
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.outcomes import Outcome
-from immo.runs.files import Record
 from immo.runs.folder import Run
-from immo.terminal import say
+from immo.utils.files import Record
+from immo.utils.terminal import say
 
 _STAGES = {"base": "Untrained", "sft": "SFT", "ppo": "PPO"}
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from immo import processes
-from immo.agents.settings import Stage
-from immo.config import Config, validate
-from immo.errors import UserError
-from immo.runs.files import Record, read_json, read_lines, write_atomically, write_json
-from immo.yaml_files import read_yaml
+from immo.config.loading import validate
+from immo.config.members import Stage
+from immo.config.schema import Config
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, read_json, read_lines, write_atomically, write_json
+from immo.utils.yaml_files import read_yaml
 
 VERSION = 1
 

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from immo.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, Turn
-from immo.errors import UserError
-from immo.images import image_on_disk
-from immo.runs.files import Record
+from immo.core.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, Turn
+from immo.core.images import image_on_disk
+from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 VERSION = 1
 

@@ -2,6 +2,6 @@
 
 from immo.runtime.role import Role
 from immo.runtime.scheduler import Job, Runtime, Script
-from immo.runtime.society import Cast, Society
+from immo.runtime.society import Cast, Society, SocietyFunction
 
-__all__ = ["Cast", "Job", "Role", "Runtime", "Script", "Society"]
+__all__ = ["Cast", "Job", "Role", "Runtime", "Script", "Society", "SocietyFunction"]

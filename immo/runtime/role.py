@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from immo.episode import Call, ImageRef, Message
+from immo.core.episode import Call, ImageRef, Message
 
 
-class Stage(Protocol):
+class EpisodeContext(Protocol):
     """The episode that a role plays in."""
 
     def speak(self, call: Call) -> Awaitable[str]: ...
@@ -21,8 +21,10 @@ class Stage(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Role:
+    """Call it to get a reply. `path` is its name in the cast, such as `artists/3/leader`."""
+
     path: str
-    _stage: Stage
+    _context: EpisodeContext
 
     def __call__(
         self,
@@ -37,11 +39,14 @@ class Role:
     ) -> Awaitable[str]:
         """Have whoever plays this role reply.
 
+        prompt: one message from the user, or a whole conversation.
+        image: shown with the prompt.
         kind: what the turn is for. Warm-up knows `caption`, `ask`, `observe`, `summary` and `answer`.
             Left out, it is `answer` with choices, `observe` with an image, and otherwise `say`.
         choices: a local model or vLLM replies with exactly one of them; others are only shown your prompt.
-        start: words put in the model's mouth. They belong to the prompt, and are not returned.
+        start: the reply's first words. They belong to the prompt, and are not returned.
         stop: the reply ends just after the first of these.
+        max_tokens: the longest reply. Default: the member's `max_new_tokens`.
         """
         call = Call(
             messages=(Message("user", prompt),) if isinstance(prompt, str) else tuple(prompt),
@@ -53,17 +58,17 @@ class Role:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             max_tokens=max_tokens,
         )
-        return self._stage.speak(call)
+        return self._context.speak(call)
 
     def __truediv__(self, name: str | int) -> "Role":
         """A role beneath this one, such as `artists / 3 / "leader"`. It inherits this one's casting."""
-        return Role(f"{self.path}/{name}", self._stage)
+        return Role(f"{self.path}/{name}", self._context)
 
     @property
     def tokens_spent(self) -> int:
         """Prompt and reply tokens so far in this episode, of this role and those beneath it."""
-        return self._stage.tokens_spent(self.path)
+        return self._context.tokens_spent(self.path)
 
     def note(self, name: str, value: Any) -> None:
         """Keep a JSON value, such as a vote count, in the episode's `notes`."""
-        self._stage.note(name, value)
+        self._context.note(name, value)

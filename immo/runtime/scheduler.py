@@ -10,11 +10,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from immo.episode import Agent, Call, Choose, Episode, Problem, Reply, Turn
-from immo.errors import UserError
+from immo.core.episode import Agent, Call, Choose, Episode, Problem, Reply, Turn
 from immo.runtime.loop import idle_stopping_loop, run_until_idle
 from immo.runtime.society import Society
-from immo.seeding import derive_seed
+from immo.utils.errors import UserError
+from immo.utils.seeding import derive_seed
 
 Script = Callable[[Call], Reply | None]
 
@@ -47,14 +47,14 @@ class Job:
 
 @dataclass(slots=True)
 class _Waiting:
-    scene: "_Scene"
+    run: "_SocietyRun"
     call: Call
     reply: asyncio.Future[str]
 
 
 @dataclass(slots=True)
-class _Scene:
-    """A society in an episode. A member that is itself a society gets a scene under its role's prefix."""
+class _SocietyRun:
+    """A society in an episode. A member that is itself a society gets one of its own, under its role's prefix."""
 
     runtime: "Runtime"
     job: Job
@@ -66,7 +66,7 @@ class _Scene:
     member_by_role: dict[str, str] = field(default_factory=dict)
 
     async def play(self, problem: Problem, key: str = "") -> str:
-        # Not seeded by rollout: a branch must meet the draws that its trunk met.
+        # Not seeded by rollout, so that a replay of an episode gets the same random numbers.
         rng = random.Random(derive_seed(self.job.seed, self.job.id, key))
         name = self.society.name
         try:
@@ -112,12 +112,12 @@ class _Scene:
         return waiting.reply
 
     def _member(self, call: Call) -> str:
-        """By the cast, else by the role's name, else by whether the role is first shown an image."""
+        """A role keeps the member that its first call got."""
         if call.role not in self.member_by_role:
-            name = call.role.split("/")[0]
-            if name not in self.runtime.members:
-                name = "observer" if call.image else "reasoner"
-            self.member_by_role[call.role] = self.society.member_for(call.role) or name
+            sees_image = call.image is not None
+            self.member_by_role[call.role] = self.society.member_for(
+                call.role, self.runtime.members, sees_image
+            )
         return self.member_by_role[call.role]
 
     def record(self, turn: Turn) -> None:
@@ -158,10 +158,10 @@ class Runtime:
 
     def submit(self, job: Job) -> Episode:
         """Returns the episode, which fills as `step` is called."""
-        scene = _Scene(self, job, Episode(job.id, job.problem, job.rollout), job.society)
+        run = _SocietyRun(self, job, Episode(job.id, job.problem, job.rollout), job.society)
         self.live += 1
-        self._start(self._play(scene))
-        return scene.episode
+        self._start(self._play(run))
+        return run.episode
 
     def step(self) -> list[Episode]:
         """Answer every waiting call, run on until all wait again, and return the episodes that ended."""
@@ -193,9 +193,9 @@ class Runtime:
     def _take_waiting(self) -> Iterator[_Waiting]:
         """The calls that need a member, in key order. Scripted ones are served on the way."""
         taken, self._waiting = self._waiting, []
-        taken.sort(key=lambda w: (w.scene.job.id, w.scene.job.rollout, _natural(w.call.key)))
+        taken.sort(key=lambda w: (w.run.job.id, w.run.job.rollout, _natural(w.call.key)))
         for waiting in taken:
-            episode, script = waiting.scene.episode, waiting.scene.job.script
+            episode, script = waiting.run.episode, waiting.run.job.script
             if waiting.reply.done() or episode.answer is not None or episode.error is not None:
                 waiting.reply.cancel()
                 continue
@@ -217,24 +217,24 @@ class Runtime:
         for waiting, result in zip(batch, member.respond([w.call for w in batch]), strict=True):
             _deliver(waiting, result)
 
-    async def _play(self, scene: _Scene) -> None:
+    async def _play(self, run: _SocietyRun) -> None:
         try:
-            scene.episode.answer = await scene.play(scene.job.problem)
+            run.episode.answer = await run.play(run.job.problem)
         except Exception as error:
-            scene.episode.error = f"{type(error).__name__}: {error}"
-        self._finished.append(scene.episode)
+            run.episode.error = f"{type(error).__name__}: {error}"
+        self._finished.append(run.episode)
 
     async def _delegate(self, society: Society, waiting: _Waiting) -> None:
-        outer, call = waiting.scene, waiting.call
+        outer, call = waiting.run, waiting.call
         # One counter for the whole episode keeps keys unique when a nested society is asked twice.
-        scene = _Scene(
+        run = _SocietyRun(
             self, outer.job, outer.episode, society, f"{call.role}/", outer.depth + 1, outer.calls_by_role
         )
         problem = Problem(call.messages[-1].text, call.choices, image=call.image)
         try:
-            if scene.depth > self._MAX_NESTING:
+            if run.depth > self._MAX_NESTING:
                 raise UserError(f"The member {call.member} contains itself. Give it a cast of its own.")
-            _deliver(waiting, Reply(await scene.play(problem, call.key)))
+            _deliver(waiting, Reply(await run.play(problem, call.key)))
         except Exception as error:
             _deliver(waiting, error)
 
@@ -250,5 +250,5 @@ def _deliver(waiting: _Waiting, result: Reply | Exception, replayed: bool = Fals
         waiting.reply.set_exception(result)
         waiting.reply.exception()  # Marks it as seen, in case the episode has failed by then.
     else:
-        waiting.scene.record(Turn(waiting.call, result, replayed))
+        waiting.run.record(Turn(waiting.call, result, replayed))
         waiting.reply.set_result(result.text)

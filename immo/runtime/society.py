@@ -4,17 +4,18 @@ import inspect
 import random
 import types
 import typing
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from immo.episode import Problem
-from immo.errors import UserError, unknown
-from immo.runtime.role import Role, Stage
+from immo.core.episode import Problem
+from immo.runtime.role import EpisodeContext, Role
+from immo.utils.errors import UserError, unknown
 
 Cast = Mapping[str, str | Sequence[str]]
+SocietyFunction = Callable[..., Awaitable[Any]]
 
 _GENERATOR = "rng"
 _SEQUENCES = (Sequence, list, tuple)
@@ -28,7 +29,7 @@ class Society:
     A role whose default is None stays None, unless the cast or a member of its name fills it.
     """
 
-    function: Callable[..., Awaitable[Any]]
+    function: SocietyFunction
     settings: Mapping[str, Any] = field(default_factory=dict)
     cast: Cast = field(default_factory=dict)
     name: str = ""
@@ -67,11 +68,11 @@ class Society:
                 wanted = "one member, not a list" if single else "at least one member"
                 raise UserError(f"cast.{role.name}: this role of {name} takes {wanted}.")
 
-    def play(self, problem: Problem, stage: Stage, rng: random.Random) -> Awaitable[Any]:
+    def play(self, problem: Problem, context: EpisodeContext, rng: random.Random) -> Awaitable[Any]:
         arguments: dict[str, Any] = {_GENERATOR: rng} if self._takes_generator else {}
         for name in self.roles:
-            role, members = Role(name, stage), self.cast.get(name, "")
-            if name in self._optional and not members and not stage.has_member(name):
+            role, members = Role(name, context), self.cast.get(name, "")
+            if name in self._optional and not members and not context.has_member(name):
                 arguments[name] = None
             elif not isinstance(members, str):
                 arguments[name] = [role / seat for seat in range(len(members))]
@@ -79,8 +80,22 @@ class Society:
                 arguments[name] = [role / 0] if name in self._panels else role
         return self.function(problem, **arguments, **self.settings)
 
-    def member_for(self, role: str) -> str | None:
-        """The cast's entry for the role, or for the nearest role above it."""
+    def member_for(self, role: str, members: Container[str], sees_image: bool) -> str:
+        """By the cast, else by the role's name, else by whether the role is shown an image."""
+        name = role.partition("/")[0]
+        return self._cast_entry(role) or (
+            name if name in members else "observer" if sees_image else "reasoner"
+        )
+
+    def candidates(self, role: str, members: Container[str]) -> list[str]:
+        """Every member that `member_for` may give for a role or those beneath it."""
+        entries = [entry for path, entry in self.cast.items() if path.partition("/")[0] == role]
+        if role not in self.cast:
+            entries += [self.member_for(role, members, sees_image) for sees_image in (False, True)]
+        return [name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)]
+
+    def _cast_entry(self, role: str) -> str | None:
+        """For `a/b/c`: the entry for `a/b/c`, else for `a/b`, else for `a`."""
         parts = role.split("/")
         for depth in range(len(parts), 0, -1):
             entry = self.cast.get("/".join(parts[:depth]))

@@ -1,4 +1,4 @@
-"""The HTTP routes, and the limits at the door."""
+"""The HTTP routes, and the limits at the limits."""
 
 import asyncio
 import secrets
@@ -15,19 +15,19 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from immo.core.episode import Episode, Problem, Turn
 from immo.ensemble import Ensemble
-from immo.episode import Episode, Problem, Turn
-from immo.errors import UserError
-from immo.runtime import Job, Society
+from immo.runtime import Society
 from immo.server.requests import ChatRequest, Refusal, read_request
 from immo.server.responses import Answering, Document, event
 from immo.server.worker import Event, Ticket, Worker
+from immo.utils.errors import UserError
 
 _SECONDS_TO_SEND_A_BODY = 60
 
 
 @dataclass
-class Door:
+class Limits:
     """max_queue counts every request that is being read, is waiting or is under way."""
 
     max_queue: int
@@ -75,14 +75,14 @@ class _Completions:
     ensemble: Ensemble
     society: Society
     name: str
-    door: Door
+    limits: Limits
     worker: Worker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        await self.door.check_key(http)
-        with self.door.place():
-            request, problem = await asyncio.to_thread(read_request, await self.door.read_body(http))
+        await self.limits.check_key(http)
+        with self.limits.place():
+            request, problem = await asyncio.to_thread(read_request, await self.limits.read_body(http))
             _check_model(request.model, self.name)
             with self._episode(request, problem) as events:
                 if request.stream:
@@ -104,10 +104,9 @@ class _Completions:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(events.put_nowait, news)
 
-        config, temperature = self.ensemble.config, request.temperature or 0
-        default_seed = secrets.randbits(63) if temperature else config.seed
-        seed = default_seed if request.seed is None else request.seed
-        job = Job(self.society, problem, seed=seed, temperature=temperature, choose=config.eval.choose)
+        temperature = request.temperature or 0
+        seed = secrets.randbits(63) if request.seed is None and temperature else request.seed
+        job = self.ensemble.job(self.society, problem, seed=seed, temperature=temperature)
         ticket = Ticket(job, tell)
         self.worker.submit(ticket)
         try:
@@ -163,7 +162,7 @@ async def _error_response(_: Request, error: Exception) -> Response:
     return JSONResponse(error.to_json(), error.status, headers)
 
 
-def build_app(ensemble: Ensemble, society: Society, name: str, door: Door) -> FastAPI:
+def build_app(ensemble: Ensemble, society: Society, name: str, limits: Limits) -> FastAPI:
     worker = Worker(ensemble, ensemble.config.eval.width)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "immo"}
 
@@ -175,14 +174,14 @@ def build_app(ensemble: Ensemble, society: Society, name: str, door: Door) -> Fa
     handlers: dict[Any, Any] = {Refusal: _error_response, HTTPException: _error_response}
     app = FastAPI(lifespan=lifespan, openapi_url=None, exception_handlers=handlers)
     app.router.routes.append(
-        Route("/v1/chat/completions", _Completions(ensemble, society, name, door, worker), methods=["POST"])
+        Route("/v1/chat/completions", _Completions(ensemble, society, name, limits, worker), methods=["POST"])
     )
 
-    @app.get("/v1/models", dependencies=[Depends(door.check_key)])
+    @app.get("/v1/models", dependencies=[Depends(limits.check_key)])
     async def list_models() -> Document:
         return {"object": "list", "data": [model]}
 
-    @app.get("/v1/models/{asked:path}", dependencies=[Depends(door.check_key)])
+    @app.get("/v1/models/{asked:path}", dependencies=[Depends(limits.check_key)])
     async def get_model(asked: str) -> Document:
         _check_model(asked, name)
         return model

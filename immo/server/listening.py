@@ -6,10 +6,10 @@ import socket
 import uvicorn
 
 from immo.ensemble import Ensemble
-from immo.errors import UserError
 from immo.runtime import Society
-from immo.server.app import Door, build_app
-from immo.terminal import say
+from immo.server.app import Limits, build_app
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -26,19 +26,19 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
 
 
-def build_server(ensemble: Ensemble, society: Society, name: str, door: Door) -> uvicorn.Server:
-    app = build_app(ensemble, society, name, door)
+def build_server(ensemble: Ensemble, society: Society, name: str, limits: Limits) -> uvicorn.Server:
+    app = build_app(ensemble, society, name, limits)
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
 
 
-def serve(ensemble: Ensemble, society: Society, name: str, door: Door, host: str, port: int) -> None:
+def serve(ensemble: Ensemble, society: Society, name: str, limits: Limits, host: str, port: int) -> None:
     with listen(host, port) as listener:
         for member in _cast_members(ensemble, society):
             ensemble[member]  # A model that cannot load should fail now, not on the first request.
-        if not door.key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not limits.key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             say("Anyone who can reach this port can use the models. --key-env asks them for a key.", "yellow")
         say(f"Serving the {society.name} society as the model {name!r} at {url_of(listener)}")
-        build_server(ensemble, society, name, door).run([listener])
+        build_server(ensemble, society, name, limits).run([listener])
 
 
 def _cast_members(ensemble: Ensemble, society: Society) -> list[str]:

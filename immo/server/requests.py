@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from immo.episode import ImageRef, Problem
-from immo.images import image_from
+from immo.core.episode import ImageRef, Problem
+from immo.core.images import image_from
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MOST_PIXELS = 50_000_000

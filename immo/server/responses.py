@@ -5,7 +5,7 @@ import time
 import uuid
 from typing import Any
 
-from immo.episode import Episode, Turn
+from immo.core.episode import Episode, Turn
 from immo.server.requests import ChatRequest
 
 Document = dict[str, Any]

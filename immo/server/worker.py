@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
-from immo.episode import Agent, Call, Episode, Reply, Turn
-from immo.errors import UserError
+from immo.core.episode import Agent, Call, Episode, Reply, Turn
 from immo.runtime import Job, Runtime, Society
 from immo.runtime.scheduler import Members
-from immo.terminal import say
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 Event = Turn | Episode | Exception
 

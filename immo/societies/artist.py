@@ -1,13 +1,13 @@
 from PIL import Image, ImageOps
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import ImageRef, Message, Problem
-from immo.images import open_image
+from immo.core.episode import ImageRef, Message, Problem
+from immo.core.images import open_image
+from immo.core.works import Painting
 from immo.runtime import Role
 from immo.societies.crowds import Fallbacks, baseline, subject_of
 from immo.societies.hooks import Played
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION
-from immo.works import Painting
 
 INTERVIEW = (
     "An artist will make a picture of: {subject}\n"

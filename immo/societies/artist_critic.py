@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.runtime import Role
 from immo.societies.artist import ONE_SENTENCE, paint, propose
 from immo.societies.artist import wrap_up as wrap_up

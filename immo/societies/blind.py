@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.runtime import Role
 from immo.societies.monologue import INSTRUCTIONS, monologue
 

@@ -3,7 +3,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import Message, Problem
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.hooks import Played
 from immo.societies.mindstorm import Exchange, Inquiry, WorkedExample
@@ -84,7 +84,7 @@ def wrap_up(played: Played, reference: str | None) -> dict[str, Any]:
     """The cosine between the caption and the reference's names; the same for one vision member's caption."""
     if reference is None:
         return {}
-    from immo.agents.embeddings import Embedder, named_entities
+    from immo.models.embeddings import Embedder, named_entities
 
     entities = named_entities(reference, played.setting("tagger"))
     if not entities:

@@ -1,4 +1,4 @@
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.runtime import Role
 from immo.societies.monologue import INSTRUCTIONS, monologue
 

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from immo.episode import Problem
-from immo.errors import UserError
-from immo.runtime import Job, Role, Runtime, Society
-from immo.societies import SocietyFunction
+from immo.core.episode import Problem
+from immo.runtime import Job, Role, Runtime, Society, SocietyFunction
 from immo.societies.hooks import Played
+from immo.utils.errors import UserError
 
 
 def seats(panel: Sequence[Role], count: int) -> list[Role]:

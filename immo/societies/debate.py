@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
-from immo.episode import Message, Problem
-from immo.errors import UserError
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.caption import EMBEDDER
 from immo.societies.debate_library import Character, Characters, Topic, find_characters, library
 from immo.societies.debate_measures import Gauge
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION
+from immo.utils.errors import UserError
 
 TEMPERATURE = 0.7
 INNER_STEPS = frozenset({"draft", "critique", "revision"})
@@ -119,7 +119,7 @@ def _speaking_order(panel: Sequence[Character], order: Order, rng: random.Random
 
 
 def _gauge(embedder: str, topic: str) -> Gauge:
-    from immo.agents.embeddings import Embedder
+    from immo.models.embeddings import Embedder
 
     try:
         return Gauge(Embedder(embedder), topic)

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationError, field_validator
 
-from immo.errors import unknown
-from immo.settings import Settings
-from immo.yaml_files import read_yaml
+from immo.config.base import Settings
+from immo.utils.errors import unknown
+from immo.utils.yaml_files import read_yaml
 
 
 class Principle(Settings):

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import Problem
-from immo.market.deals import Contract, Deal, Outcome
+from immo.core.episode import Problem
 from immo.runtime import Role
 from immo.societies.crowds import Fallbacks
+from immo.societies.market.deals import Contract, Deal, Outcome
 from immo.societies.monologue import INSTRUCTIONS, monologue
 from immo.societies.prompting import ONE_LINE
 from immo.societies.voting import read_vote

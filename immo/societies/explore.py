@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import ImageRef, Message, Problem
+from immo.core.episode import ImageRef, Message, Problem
+from immo.core.works import Move, Report, Route
 from immo.runtime import Role
 from immo.societies.crowds import Fallbacks, baseline, required, subject_of
 from immo.societies.hooks import Played
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION, describe
 from immo.societies.voting import read_vote
-from immo.works import Move, Report, Route
 
 MOVES: tuple[Move, ...] = typing.get_args(Move)
 STOP = "stop"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from immo.episode import Episode
+from immo.core.episode import Episode
 from immo.runtime import Society
 from immo.runtime.scheduler import Members
 

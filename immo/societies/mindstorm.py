@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import ImageRef, Message, Problem
-from immo.errors import UserError
+from immo.core.episode import ImageRef, Message, Problem
 from immo.runtime import Role
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION, can_be_lettered, decide, describe, state
 from immo.societies.voting import count_votes, read_vote
+from immo.utils.errors import UserError
 
 INSTRUCTIONS = (
     "You work on a problem about a picture that you cannot see. "

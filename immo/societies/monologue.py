@@ -1,6 +1,6 @@
 from pydantic import NonNegativeInt
 
-from immo.episode import Message, Problem
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION, READY, can_be_lettered, decide, describe, state
 

@@ -1,4 +1,4 @@
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.runtime import Role
 from immo.societies.prompting import can_be_lettered, decide, state
 

@@ -3,7 +3,7 @@
 import string
 from collections.abc import Sequence
 
-from immo.episode import ImageRef, Message, Problem
+from immo.core.episode import ImageRef, Message, Problem
 from immo.runtime import Role
 
 DESCRIBE = "Describe the picture in one sentence."

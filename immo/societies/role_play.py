@@ -3,10 +3,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from immo.episode import Message, Problem
-from immo.errors import UserError
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.prompting import ONE_LINE
+from immo.utils.errors import UserError
 
 TEMPERATURE = 0.5
 

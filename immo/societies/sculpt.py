@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from immo.episode import ImageRef, Problem
+from immo.core.episode import ImageRef, Problem
+from immo.core.works import Score, Sculpture
 from immo.runtime import Role
 from immo.societies.crowds import Fallbacks, required, seats, subject_of
 from immo.societies.hooks import Played
 from immo.societies.prompting import ONE_LINE, describe
-from immo.works import Score, Sculpture
 
 CRITICISE = "Describe the shape and colour of this 3D object in one sentence."
 REWRITE = (

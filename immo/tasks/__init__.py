@@ -4,10 +4,8 @@ from immo.tasks.answers import Verdict, judge
 from immo.tasks.example import Example, Task
 from immo.tasks.loading import load_for_training, load_task
 from immo.tasks.parser import parse_choice
-from immo.tasks.settings import DataSettings
 
 __all__ = [
-    "DataSettings",
     "Example",
     "Task",
     "Verdict",

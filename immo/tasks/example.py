@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from immo.episode import Problem
+from immo.core.episode import Problem
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from immo.errors import UserError
-from immo.terminal import say
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 _SHOWN = 1000
 _QUOTED_CHARACTERS = 80

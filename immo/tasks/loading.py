@@ -7,14 +7,14 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from immo.errors import UserError, unknown
+from immo.config.data import DataSettings
 from immo.tasks.benchmarks import BENCHMARKS
 from immo.tasks.example import Example, Task
 from immo.tasks.faults import quoted
 from immo.tasks.own.reading import read_own
-from immo.tasks.settings import DataSettings
 from immo.tasks.splits import ALL, SPLITS, family_of, hold_out, sample, split_name
-from immo.terminal import say
+from immo.utils.errors import UserError, unknown
+from immo.utils.terminal import say
 
 SHAPES = ("shapes", "shapes-source")
 BUILT_IN = (*BENCHMARKS, *SHAPES)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from immo.errors import UserError
 from immo.tasks.answers import judge
 from immo.tasks.example import Task
+from immo.utils.errors import UserError
 
 Replies = Mapping[str, str | None]
 

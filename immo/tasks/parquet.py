@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from immo.episode import ImageRef
-from immo.errors import UserError
+from immo.core.episode import ImageRef
 from immo.tasks.records import Record
+from immo.utils.errors import UserError
 
 BATCH_ROWS = 64
 

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from immo.errors import UserError
 from immo.tasks.faults import BadRow, Faults
-from immo.text_files import BLANKS, CODE_FENCE, open_text
+from immo.utils.errors import UserError
+from immo.utils.text_files import BLANKS, CODE_FENCE, open_text
 
 Record = dict[str, Any]
 

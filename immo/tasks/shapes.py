@@ -14,10 +14,10 @@ from typing import overload
 
 from PIL import Image, ImageDraw
 
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError, unknown
-from immo.seeding import derive_seed
+from immo.core.episode import ImageRef, Problem
 from immo.tasks.example import Example
+from immo.utils.errors import UserError, unknown
+from immo.utils.seeding import derive_seed
 
 COLORS = {"red": (230, 40, 40), "green": (40, 200, 70), "blue": (50, 90, 240), "yellow": (240, 220, 40)}
 SHAPES = ("circle", "square", "triangle", "cross")

@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from immo.seeding import derive_seed
 from immo.tasks.example import Example
+from immo.utils.seeding import derive_seed
 
 Item = TypeVar("Item")
 

@@ -14,12 +14,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from immo import processes
 from immo.agents.local import LocalAgent
-from immo.errors import UserError
-from immo.runs.files import Record, check_version, files_digest, write_json
-from immo.terminal import say
 from immo.training.stage import Stage
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, check_version, files_digest, write_json
+from immo.utils.terminal import say
 
 VERSION = 1
 _TENSORS, _STATE = "tensors.safetensors", "state.json"

@@ -8,15 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from immo.config.base import Settings
+from immo.core.episode import Call, Problem, Reply, Turn
 from immo.ensemble import Ensemble
-from immo.episode import Call, Problem, Reply, Turn
-from immo.errors import UserError
-from immo.runs.files import Record, check_version
 from immo.runs.transcripts import problem_from_json, problem_to_json
-from immo.runtime import Job, Script
-from immo.settings import Settings
 from immo.tasks.records import read_records
-from immo.terminal import say
+from immo.training.jobs import scripted_job
+from immo.utils.errors import UserError
+from immo.utils.files import Record, check_version
+from immo.utils.terminal import say
 
 VERSION = 1
 DIRECT = "/direct"
@@ -82,18 +82,12 @@ def read_dialogues(path: Path) -> list[Dialogue]:
     return dialogues
 
 
-def scripted(ensemble: Ensemble, script: Script) -> Script:
-    """A member that is a society is played through, so that the script serves its members."""
-    societies = {name for name, member in ensemble.config.members.items() if member.society}
-    return lambda call: None if call.member in societies else script(call)
-
-
 def replay(ensemble: Ensemble, dialogues: Iterable[Dialogue]) -> Iterator[tuple[Dialogue, list[Turn]]]:
     """Each dialogue's turns that get loss, under the society's real prompts. Loads no model."""
     society = ensemble.society()
     readers = [_Reader(dialogue) for dialogue in dialogues]
     jobs = (
-        Job(society, reader.dialogue.problem, reader.dialogue.id, index, script=scripted(ensemble, reader))
+        scripted_job(ensemble, society, reader.dialogue.problem, reader.dialogue.id, reader, index)
         for index, reader in enumerate(readers)
     )
     episodes = sorted(ensemble.play(jobs, width=256), key=lambda episode: episode.rollout)

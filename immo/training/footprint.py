@@ -5,14 +5,13 @@ from typing import Any
 import torch
 import transformers as hf
 
-from immo.agents.building import build
-from immo.agents.families import family_of
-from immo.agents.loading import read_config
-from immo.agents.settings import MemberSettings
+from immo.config.members import MemberSettings
 from immo.ensemble import Ensemble
-from immo.episode import ImageRef, Problem
-from immo.runs.files import Record
-from immo.training.rollouts import rehearse
+from immo.ensemble.casting import members_of
+from immo.models.building import build
+from immo.models.families import family_of
+from immo.models.loading import read_config
+from immo.utils.files import Record
 
 _GIB = 2**30
 # The weight, its gradient and that gradient's flat copy, and Adam's two moments, all in float32.
@@ -23,10 +22,10 @@ _RUNTIME_GIB = 1.0
 def footprint(ensemble: Ensemble, stage: str) -> Record:
     """Members rest side by side, but only one generates or trains at a time. The teacher works alone."""
     config = ensemble.config
-    names = [call.member for call in rehearse(ensemble, Problem("?", ("a", "b"), image=ImageRef("unread")))]
+    names = members_of(ensemble.setup, ensemble.society())
     if stage != "ppo" and not config.sft.dialogues and config.prep.teacher in ensemble:
         names.append(config.prep.teacher)
-    local = {name: member for name in names if (member := ensemble.resolve(name)[0]).is_local}
+    local = {name: member for name in names if (member := ensemble.setup.resolve(name)[0]).is_local}
     settings = config.ppo if stage == "ppo" else config.sft
     members = {}
     for name, member in local.items():

@@ -7,15 +7,15 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from immo import processes
-from immo.agents.inputs import is_out_of_memory
 from immo.agents.local import LocalAgent
-from immo.agents.scoring import passes
+from immo.config.training import PpoSettings, UpdateSettings, for_member
+from immo.core.episode import Turn
 from immo.ensemble import Ensemble
-from immo.episode import Turn
-from immo.errors import UserError
-from immo.terminal import say
-from immo.training.settings import PpoSettings, UpdateSettings, for_member
+from immo.models.inputs import is_out_of_memory
+from immo.models.scoring import passes
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 
 class HasTurns(Protocol):
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 
 
 def trainable_members(ensemble: Ensemble, wanted: Sequence[str] | None, speakers: Sequence[str]) -> list[str]:
-    local = [name for name in dict.fromkeys(speakers) if ensemble.resolve(name)[0].is_local]
+    local = [name for name in dict.fromkeys(speakers) if ensemble.setup.resolve(name)[0].is_local]
     for name in wanted or ():
         if name not in local:
             raise UserError(f"{name} cannot be trained: it is not local, or has no turn. These can: {local}.")
@@ -91,8 +91,8 @@ class Learner:
         for group in self._optimizer.param_groups:
             group["lr"] = self.learning_rate * rate_scale * group["scale"]
         self._optimizer.step()
+        torch.autograd.graph.increment_version(parameters)  # The fused optimizer leaves that out.
         self._optimizer.zero_grad()
-        self.agent.forget_prefixes()
         return float(norm)
 
     def weights(self) -> dict[str, Tensor]:
@@ -105,17 +105,17 @@ class Learner:
             for moment, value in self._optimizer.state.get(parameter, {}).items()
         }
 
+    @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         """From `weights` or `state`."""
         for name, parameter in self.parameters.items():
             prefix = f"{self.agent.name}/{name}/"
-            parameter.data.copy_(tensors[prefix + "weight"])
+            parameter.copy_(tensors[prefix + "weight"])
             if prefix + "step" in tensors:
                 moments = ("step", "exp_avg", "exp_avg_sq")
                 self._optimizer.state[parameter] = {
                     m: tensors[prefix + m].to(parameter.device, copy=True) for m in moments
                 }
-        self.agent.forget_prefixes()
 
     def _micro_batches(self, items: Sequence[Item]) -> list[list[Item]]:
         shapes = []

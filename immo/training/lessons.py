@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Self
 
-from immo.episode import Call, Reply
-from immo.errors import UserError
+from immo.core.episode import Call, Reply
 from immo.societies.prompting import READY
 from immo.tasks import Example, shapes
+from immo.utils.errors import UserError
 
 Exchange = tuple[str, str]
 

@@ -5,12 +5,12 @@ import netrc
 import os
 from typing import Any
 
-from immo.errors import import_extra
-from immo.processes import is_main_process
-from immo.runs.files import append_lines, write_atomically
 from immo.runs.folder import VERSION
-from immo.terminal import say
 from immo.training.stage import Stage
+from immo.utils.errors import import_extra
+from immo.utils.files import append_lines, write_atomically
+from immo.utils.processes import is_main_process
+from immo.utils.terminal import say
 
 
 class MetricsLog:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from immo import processes
+from immo.utils import processes
 
 
 def penalised_rewards(score: float, logprobs_T: Tensor, reference_T: Tensor, kl_coef: float) -> Tensor:

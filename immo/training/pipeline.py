@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from immo.config import merge, parse_overrides
-from immo.runs.files import Record
+from immo.config.loading import merge, parse_overrides
 from immo.runs.folder import Run
 from immo.training.prep import prepare
 from immo.training.stage import Request, open_stage
+from immo.utils.files import Record
 
 
 def prep(request: Request) -> Record:
@@ -26,13 +26,13 @@ def sft(request: Request) -> Record:
             if merge(stored, asked) != stored:
                 prep(replace(request, changes=merge({"prep": stored}, request.changes or {})))
     with open_stage("sft", request) as stage:
-        from immo.training.sft import fine_tune
+        from immo.training.sft import train_sft
 
-        return fine_tune(stage)
+        return train_sft(stage)
 
 
 def ppo(request: Request) -> Record:
     with open_stage("ppo", request) as stage:
-        from immo.training.ppo import reinforce
+        from immo.training.ppo import train_ppo
 
-        return reinforce(stage)
+        return train_ppo(stage)

@@ -10,26 +10,23 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from immo import processes
 from immo.agents.local import LocalAgent
-from immo.errors import UserError
+from immo.config.training import for_member
 from immo.evaluation import evaluate
-from immo.runs.files import Record
-from immo.seeding import derive_seed
 from immo.tasks import Example, Task, judge, load_for_training
 from immo.tasks.splits import sample
-from immo.terminal import progress, say
-from immo.training.checkpoints import Checkpoints, Tensors, publish
-from immo.training.learner import Learner, trainable_members
-from immo.training.metrics import MetricsLog
+from immo.training.learner import trainable_members
 from immo.training.objective import adapted_kl_coef
 from immo.training.rewards import Reward, find_reward
-from immo.training.rollouts import Group, Trajectory, rehearse, roll_out, trajectories_of
-from immo.training.settings import for_member
+from immo.training.rollouts import Group, Trajectory, dry_run_calls, roll_out, trajectories_of
 from immo.training.stage import Stage
+from immo.training.state import TrainingState
 from immo.training.update import update
-
-_BEST = "best:"
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record
+from immo.utils.seeding import derive_seed
+from immo.utils.terminal import progress, say
 
 
 @dataclass
@@ -41,22 +38,21 @@ class _Position:
     step: int = 0
     epoch_seconds: float = 0.0
     generated_tokens: int = 0
-    logged: int = 0
     kl_coef: dict[str, float] = field(default_factory=dict)
     best_epoch: int | None = None
     best_accuracy: float | None = None
 
 
-def reinforce(stage: Stage) -> Record:
+def train_ppo(stage: Stage) -> Record:
     config, settings, ensemble = stage.config, stage.config.ppo, stage.ensemble
-    reward = find_reward(ensemble.vouch_for(settings.reward))
+    reward = find_reward(ensemble.setup.require_trusted(settings.reward))
     task, validation = load_for_training(settings.task, config.data)
     examples = sample(task.examples, settings.limit, config.seed)
     pictured = sample([e for e in task.examples if e.problem.image], settings.limit, config.seed)
     size = min(settings.validation_size, settings.limit or settings.validation_size)
     validation = replace(validation, examples=sample(validation.examples, size, config.seed))
 
-    calls = rehearse(ensemble, (pictured or examples)[0].problem)
+    calls = dry_run_calls(ensemble, (pictured or examples)[0].problem)
     names = trainable_members(ensemble, settings.members, [call.member for call in calls])
     if settings.epochs < len(names):
         raise UserError(
@@ -74,7 +70,7 @@ def reinforce(stage: Stage) -> Record:
             size = for_member(settings.epoch_size or len(shuffled), member)
             trainer.train_epoch(member, shuffled[:size])
             trainer.end_epoch(member, validation)
-    trainer.publish_best()
+    trainer.state.publish()
     summary = {
         key: getattr(trainer.at, key) for key in ("step", "best_epoch", "best_accuracy", "generated_tokens")
     }
@@ -89,20 +85,13 @@ def _shuffled(examples: Sequence[Example], seed: int, epoch: int) -> list[Exampl
 class _Trainer:
     def __init__(self, stage: Stage, names: Sequence[str], reward: Reward) -> None:
         self._stage, self._settings, self._reward = stage, stage.config.ppo, reward
-        self._learners = {name: Learner(stage.ensemble, name, self._settings) for name in names}
+        self.state = TrainingState(stage, names)
+        self._learners, self.log = self.state.learners, self.state.log
         # The member once more, as PPO found it. With LoRA that is a second adapter on the same base.
-        self._references = {name: LocalAgent(name, *stage.ensemble.resolve(name)) for name in names}
-        self._checkpoints = Checkpoints(stage)
-        state, tensors = self._checkpoints.latest() or ({}, {})
-        for learner in self._learners.values() if state else ():
-            learner.restore(tensors)
-        self._best: Tensors = {
-            k.removeprefix(_BEST): t.clone() for k, t in tensors.items() if k.startswith(_BEST)
-        }
-        self.at = (
-            _Position(**state) if state else _Position(kl_coef=dict.fromkeys(names, self._settings.kl_coef))
+        self._references = {name: LocalAgent(name, *stage.ensemble.setup.resolve(name)) for name in names}
+        self.at = _Position(
+            **{"kl_coef": dict.fromkeys(names, self._settings.kl_coef), **self.state.position}
         )
-        self.log = MetricsLog(stage, self.at.logged)
 
     def train_epoch(self, member: str, examples: Sequence[Example]) -> None:
         at, settings = self.at, self._settings
@@ -121,14 +110,12 @@ class _Trainer:
                 at.batch += 1
                 at.epoch_seconds += processes.gather(time.monotonic() - started)[0]
                 advance(1)
-                if self._checkpoints.is_due(at.step):
-                    self._save()
-                    self._stage.leave_if_interrupted()
+                if self.state.checkpoints.is_due(at.step):
+                    self.state.save(at.step, asdict(at))
 
     def end_epoch(self, member: str, validation: Task) -> None:
         at, accuracy = self.at, None
         if validation.examples:
-            self._stage.forget_prefixes()
             accuracy = evaluate(self._stage.ensemble, validation)["accuracy"]
             self.log.log(
                 member,
@@ -141,31 +128,19 @@ class _Trainer:
         all_have_trained = at.epoch + 1 >= len(self._learners)
         if all_have_trained and (accuracy or 0.0) >= (at.best_accuracy or 0.0):
             at.best_epoch, at.best_accuracy = at.epoch, accuracy
-            self._best = {
-                key: weight.detach().to("cpu", copy=True)
-                for learner in self._learners.values()
-                for key, weight in learner.weights().items()
-            }
-            self.publish_best()
+            self.state.keep_as_best()
+            self.state.publish()
         at.epoch, at.batch, at.epoch_seconds = at.epoch + 1, 0, 0.0
-        self._save()
-        self._stage.leave_if_interrupted()
-
-    def publish_best(self) -> None:
-        for learner in self._learners.values():
-            learner.restore(self._best)
-        publish(self._stage, {name: learner.agent for name, learner in self._learners.items()})
+        self.state.save(at.step, asdict(at))
 
     def _step(self, member: str, examples: Sequence[Example], rate_scale: float) -> None:
         at, settings = self.at, self._settings
         seed = derive_seed(self._stage.config.seed, "ppo step", at.step)
-        self._stage.forget_prefixes()
         groups = roll_out(
             self._stage.ensemble, processes.my_share(list(enumerate(examples))), member, settings, seed
         )
         trajectories = trajectories_of(groups, member, self._reward, settings.question_cost)
         observed = _observe(groups, trajectories, member)
-        self._stage.forget_prefixes()
         kl_coef = at.kl_coef[member]
         learnt = update(
             self._learners[member],
@@ -189,13 +164,6 @@ class _Trainer:
             generated_tokens=at.generated_tokens,
             **observed,
             **learnt,
-        )
-
-    def _save(self) -> None:
-        self.at.logged = self.log.logged
-        tensors = {key: t for learner in self._learners.values() for key, t in learner.state().items()}
-        self._checkpoints.save(
-            self.at.step, asdict(self.at), tensors | {_BEST + k: t for k, t in self._best.items()}
         )
 
 

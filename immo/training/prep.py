@@ -1,29 +1,30 @@
 """Stage 0: examples become dialogues.
 
-First the teacher writes a lesson for each rationale. Then, with the teacher unloaded, each lesson is acted
-out through the society. An example without a rationale is sampled, and kept if it ends right.
+First the teacher writes a lesson for each rationale. Then, with the teacher unloaded, each lesson is replayed
+through the society. An example without a rationale is sampled, and kept if it ends right.
 """
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from immo import processes
+from immo.core.episode import Episode, Problem
 from immo.ensemble import Ensemble
-from immo.episode import Episode
-from immo.errors import UserError
-from immo.runs.files import Record, append_lines, read_lines
-from immo.runtime import Job, Society
-from immo.seeding import derive_seed
+from immo.runtime import Society
 from immo.tasks import Example, judge, load_for_training
 from immo.tasks.splits import sample
-from immo.terminal import progress, say
-from immo.training.dialogues import DIRECT, VERSION, Dialogue, Line, scripted
+from immo.training.dialogues import DIRECT, VERSION, Dialogue, Line
+from immo.training.jobs import sampled_job, scripted_job
 from immo.training.lessons import Lesson, LessonScript, lesson_by_rules
 from immo.training.stage import Stage
 from immo.training.teacher import Rejected, briefing, read_exchanges, write_dialogue
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, append_lines, read_lines
+from immo.utils.seeding import derive_seed
+from immo.utils.terminal import progress, say
 
 RULES = "rules"
 
@@ -40,7 +41,7 @@ def prepare(stage: Stage) -> Record:
         preparation.teach(taught)
         processes.gather(None)  # No rank reads the lessons before the first has written them.
         stage.ensemble.unload(config.prep.teacher)
-    preparation.act_out(examples)
+    preparation.write_dialogues(examples)
 
     written = {record["id"] for record in read_lines(run.dialogues, VERSION)}
     rejected = Counter(preparation.rejections().values())
@@ -75,7 +76,7 @@ class _Preparation:
             done |= {record["id"] for record in records}
             rejected.update(record["rejected"] for record in records if record["rejected"])
 
-    def act_out(self, examples: Sequence[Example]) -> None:
+    def write_dialogues(self, examples: Sequence[Example]) -> None:
         lessons = {record["id"]: record for record in read_lines(self._lessons_file, VERSION)}
         # An example's own dialogue is written after its direct one, so it marks both as done.
         done = {record["id"] for record in read_lines(self._stage.run.dialogues, VERSION)}
@@ -95,7 +96,7 @@ class _Preparation:
         processes.gather(None)
 
     def _chunks(self, label: str, examples: Sequence[Example], done: set[str]) -> Iterator[list[Example]]:
-        """Fixed chunks, each from empty caches, so that resuming changes no batch."""
+        """Fixed chunks, so that resuming changes no batch."""
         width = self._settings.width
         chunks = [examples[at : at + width] for at in range(0, len(examples), width)]
         left = [
@@ -104,7 +105,6 @@ class _Preparation:
         with progress(f"prep, {label}", len(examples), len(examples) - sum(map(len, left))) as advance:
             for chunk in left:
                 self._stage.leave_if_interrupted()
-                self._stage.forget_prefixes()
                 yield chunk
                 advance(len(chunk))
 
@@ -134,9 +134,8 @@ class _Preparation:
         society = Society(write_dialogue, {"turns": self.teacher_turns}, {"teacher": settings.teacher})
         pending = {example.id: example for example in examples}
         for attempt in range(settings.attempts):
-            heat = settings.temperature if attempt else 0.0
-            jobs = [Job(society, briefing(e), e.id, attempt, self._seed, heat) for e in pending.values()]
-            for episode in self._ensemble.play(jobs):
+            problems = {id: briefing(example) for id, example in pending.items()}
+            for episode in self._attempt(society, problems, attempt):
                 record = {
                     "version": VERSION,
                     "id": episode.id,
@@ -187,12 +186,7 @@ class _Preparation:
     def _scripted(self, taught: dict[str, tuple[Example, Lesson, str]]) -> Iterator[Record]:
         society = self._ensemble.society()
         jobs = [
-            Job(
-                society,
-                e.problem,
-                id,
-                script=scripted(self._ensemble, LessonScript(lesson, e, self._may_stop)),
-            )
+            scripted_job(self._ensemble, society, e.problem, id, LessonScript(lesson, e, self._may_stop))
             for id, (e, lesson, _) in taught.items()
         ]
         for episode in self._ensemble.play(jobs):
@@ -205,9 +199,7 @@ class _Preparation:
         society, pending = self._ensemble.society(), {example.id: example for example in examples}
         reasons = {}
         for attempt in range(self._settings.attempts):
-            heat = self._settings.temperature if attempt else 0.0
-            jobs = [Job(society, e.problem, e.id, attempt, self._seed, heat) for e in pending.values()]
-            for episode in self._ensemble.play(jobs):
+            for episode in self._attempt(society, {id: e.problem for id, e in pending.items()}, attempt):
                 reasons[episode.id] = (
                     f"the society failed ({episode.error})" if episode.error else "ended wrong"
                 )
@@ -215,6 +207,13 @@ class _Preparation:
                     del pending[episode.id]
                     yield self._dialogue(episode, _speakers(self._ensemble, episode), sampled=True)
         yield from (_refusal(id, reasons[id]) for id in pending)
+
+    def _attempt(self, society: Society, problems: Mapping[str, Problem], attempt: int) -> Iterator[Episode]:
+        temperature = self._settings.temperature if attempt else 0.0
+        return self._ensemble.play(
+            sampled_job(self._ensemble, society, problem, id, rollout=attempt, temperature=temperature)
+            for id, problem in problems.items()
+        )
 
     def _dialogue(self, episode: Episode, teacher: str, sampled: bool) -> Record:
         lines = tuple(

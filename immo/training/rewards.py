@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from numbers import Real
 
-from immo.episode import Episode
-from immo.errors import UserError, unknown
-from immo.market.deals import earnings
-from immo.plugins import load_function, names_a_file
+from immo.core.episode import Episode
+from immo.societies.market.deals import earnings
 from immo.tasks import Example, judge
+from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import load_function, names_a_file
 
 Reward = Callable[[Example, Episode], float | Mapping[str, float]]
 

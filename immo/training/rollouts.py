@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from immo.config.training import PpoSettings
+from immo.core.episode import Call, Episode, Problem, Reply, Turn
 from immo.ensemble import Ensemble
-from immo.episode import Call, Episode, Problem, Reply, Turn
-from immo.runtime import Job, Script
-from immo.seeding import derive_seed
+from immo.runtime import Script
 from immo.tasks import Example
-from immo.training.dialogues import scripted
+from immo.training.jobs import sampled_job, scripted_job
 from immo.training.rewards import Reward, reward_for
-from immo.training.settings import PpoSettings
+from immo.utils.seeding import derive_seed
 
 _LEAST_DOUBT = 0.001
 
@@ -37,13 +37,13 @@ class Trajectory:
     reward: float
 
 
-def rehearse(ensemble: Ensemble, problem: Problem) -> list[Call]:
+def dry_run_calls(ensemble: Ensemble, problem: Problem) -> list[Call]:
     """The calls that the society makes, found with made-up replies. Loads no model."""
 
     def make_up(call: Call) -> Reply:
         return Reply(call.choices[0] if call.choices else "What is there?")
 
-    [episode] = ensemble.play([Job(ensemble.society(), problem, script=scripted(ensemble, make_up))])
+    [episode] = ensemble.play([scripted_job(ensemble, ensemble.society(), problem, "0", make_up)])
     return [turn.call for turn in episode.turns]
 
 
@@ -58,7 +58,16 @@ def roll_out(
 
     def play(rollouts: range, script_for: Callable[[Group], Script | None], chosen: Sequence[Group]) -> None:
         jobs = [
-            Job(society, g.example.problem, g.example.id, rollout, seed, temperature, script=script_for(g))
+            sampled_job(
+                ensemble,
+                society,
+                g.example.problem,
+                g.example.id,
+                script_for(g),
+                rollout=rollout,
+                seed=seed,
+                temperature=temperature,
+            )
             for g in chosen
             for rollout in rollouts
         ]
@@ -75,7 +84,7 @@ def roll_out(
             if own := [turn for turn in group.episodes[0].turns if turn.member == member]:
                 groups[id] = replace(group, branch_key=_fork_among(own, derive_seed(seed, id, "branch")))
         forked = [group for group in groups.values() if group.branch_key]
-        play(range(1, settings.group_size), lambda group: scripted(ensemble, _trunk_of(group)), forked)
+        play(range(1, settings.group_size), _trunk_of, forked)
     return list(groups.values())
 
 

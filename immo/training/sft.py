@@ -10,20 +10,19 @@ from pathlib import Path
 
 import torch
 
-from immo import processes
-from immo.episode import Turn
-from immo.errors import UserError
-from immo.images import image_digest
-from immo.runs.files import Record
-from immo.seeding import derive_seed
+from immo.config.training import for_member
+from immo.core.episode import Turn
+from immo.core.images import image_digest
 from immo.tasks.splits import hold_out, sample
-from immo.terminal import progress, say
-from immo.training.checkpoints import Checkpoints, publish
 from immo.training.dialogues import DIRECT, Dialogue, read_dialogues, replay
 from immo.training.learner import Learner, trainable_members
-from immo.training.metrics import MetricsLog
-from immo.training.settings import for_member
 from immo.training.stage import Stage
+from immo.training.state import TrainingState
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record
+from immo.utils.seeding import derive_seed
+from immo.utils.terminal import progress, say
 
 Replayed = tuple[Dialogue, list[Turn]]
 
@@ -35,7 +34,7 @@ class _Row:
     turns: list[Turn]
 
 
-def fine_tune(stage: Stage) -> Record:
+def train_sft(stage: Stage) -> Record:
     config, settings = stage.config, stage.config.sft
     path = Path(settings.dialogues or stage.run.dialogues)
     if not path.is_file():
@@ -56,7 +55,7 @@ def fine_tune(stage: Stage) -> Record:
         for name in names:
             trainer.train(name, train, held)
     trainer.save()
-    publish(stage, {name: learner.agent for name, learner in trainer.learners.items()})
+    trainer.state.publish()
     summary = {"dialogues": len(train), "held_out": len(held), "held_out_loss": trainer.held_out_loss}
     stage.finish(summary)
     return summary
@@ -70,14 +69,10 @@ def _source_of(replayed: Replayed) -> str:
 class _Trainer:
     def __init__(self, stage: Stage, names: Sequence[str]) -> None:
         self._stage, self._settings = stage, stage.config.sft
-        self._checkpoints = Checkpoints(stage)
-        self.learners = {name: Learner(stage.ensemble, name, self._settings) for name in names}
-        state, tensors = self._checkpoints.latest() or ({}, {})
-        for learner in self.learners.values() if state else ():
-            learner.restore(tensors)
-        self._steps: dict[str, int] = state.get("steps", dict.fromkeys(names, 0))
-        self.held_out_loss: dict[str, float] = state.get("held_out_loss", {})
-        self.log = MetricsLog(stage, state.get("logged", 0))
+        self.state = TrainingState(stage, names)
+        self.learners, self.log = self.state.learners, self.state.log
+        self._steps: dict[str, int] = self.state.position.get("steps", dict.fromkeys(names, 0))
+        self.held_out_loss: dict[str, float] = self.state.position.get("held_out_loss", {})
 
     def train(self, name: str, train: Sequence[Replayed], held: Sequence[Replayed]) -> None:
         learner, size = self.learners[name], self._settings.batch_size
@@ -107,16 +102,15 @@ class _Trainer:
                 if at + 1 == per_epoch or step + 1 == total:
                     self._validate(name, held_rows)
                 advance(1)
-                if self._checkpoints.is_due(sum(self._steps.values())):
+                if self.state.checkpoints.is_due(sum(self._steps.values())):
                     self.save()
-                    self._stage.leave_if_interrupted()
         if name in self.held_out_loss:
             say(f"sft, {name}: {self._steps[name]} steps, held-out loss {self.held_out_loss[name]:.3f}")
 
     def save(self) -> None:
-        state = {"steps": self._steps, "held_out_loss": self.held_out_loss, "logged": self.log.logged}
-        tensors = {key: t for learner in self.learners.values() for key, t in learner.state().items()}
-        self._checkpoints.save(sum(self._steps.values()), state, tensors)
+        self.state.save(
+            sum(self._steps.values()), {"steps": self._steps, "held_out_loss": self.held_out_loss}
+        )
 
     def _validate(self, name: str, rows: Sequence[_Row]) -> None:
         if rows:
@@ -133,7 +127,7 @@ def _rows(learner: Learner, replayed: Sequence[Replayed]) -> list[_Row]:
         try:
             for turn in turns:
                 if turn.member == learner.agent.name:
-                    by_role[turn.call.role].append(learner.agent.as_if_said(turn))
+                    by_role[turn.call.role].append(learner.agent.tokenize_scripted_turn(turn))
         except UserError:
             too_long += 1
             continue

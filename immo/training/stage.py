@@ -7,20 +7,23 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from immo import processes
-from immo.config import Config, Values, flatten
-from immo.ensemble import Ensemble, open_ensemble, same_base
-from immo.errors import UserError
-from immo.runs.files import Record, files_digest, write_atomically
+from immo.config.loading import Values, flatten
+from immo.config.schema import Config
+from immo.ensemble import Ensemble, open_ensemble
+from immo.ensemble.identity import member_identity
+from immo.ensemble.setup import same_base
 from immo.runs.folder import Run, exclusive
-from immo.seeding import derive_seed
 from immo.tasks import Task
 from immo.tasks.loading import built_in_name
-from immo.terminal import say
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.files import Record, files_digest, write_atomically
+from immo.utils.seeding import derive_seed
+from immo.utils.terminal import say
 
 Name = Literal["prep", "sft", "ppo"]
 
@@ -75,13 +78,8 @@ class Stage:
         processes.gather(None)
 
     def announce(self, members: Sequence[str]) -> None:
-        models = ", ".join(f"{name} is {self.ensemble.resolve(name)[0].label}" for name in members)
+        models = ", ".join(f"{name} is {self.ensemble.setup.resolve(name)[0].label}" for name in members)
         say(f"{self.name}: {models}")
-
-    def forget_prefixes(self) -> None:
-        for agent in self.ensemble.agents.values():
-            if hasattr(agent, "forget_prefixes"):
-                agent.forget_prefixes()
 
     def is_interrupted(self) -> bool:
         """Whether any rank was signalled. All ranks must ask together."""
@@ -126,7 +124,7 @@ class Stage:
 
     def _settings(self) -> Values:
         config, society = self.config, self.ensemble.society()
-        members = {name: self.ensemble.identity(name) for name in config.members}
+        members = {name: member_identity(self.ensemble.setup, name) for name in config.members}
         if self.name == "prep":
             members = {
                 n: {k: v for k, v in m.items() if k not in _ONLY_FOR_TRAINING} for n, m in members.items()
@@ -193,7 +191,8 @@ def open_stage(name: Name, request: Request) -> Iterator[Stage]:
         if request.source and name != "prep":
             _inherit(run, Run.open(request.source), name)
         if name == "ppo" and ensemble.config.ppo.start == "sft":
-            ensemble.weights = _warmed_weights(run, ensemble.config)
+            ensemble.setup = replace(ensemble.setup, weights=_warmed_weights(run, ensemble.config))
+        ensemble.reproducible = True
         stage = Stage(name, run, ensemble)
         with _catching_signals(stage):
             yield stage

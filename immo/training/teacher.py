@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from immo.episode import Message, Problem
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.tasks import Example
 from immo.training.lessons import Exchange

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from immo import processes
 from immo.agents.local import LocalAgent
-from immo.episode import Turn
-from immo.errors import UserError
+from immo.config.training import PpoSettings
+from immo.core.episode import Turn
 from immo.training import objective
 from immo.training.learner import Learner
 from immo.training.rollouts import Trajectory
-from immo.training.settings import PpoSettings
+from immo.utils import processes
+from immo.utils.errors import UserError
 
 
 @dataclass(slots=True)

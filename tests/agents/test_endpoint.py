@@ -12,16 +12,16 @@ from email.utils import formatdate
 import pytest
 from PIL import Image
 
-from immo.agents.endpoint import EndpointAgent
-from immo.agents.endpoint_faults import BudgetSpent, EndpointError, Overflow, fault_for
-from immo.agents.endpoint_settings import EndpointSettings
-from immo.agents.settings import MemberSettings
-from immo.config import validate
-from immo.ensemble import Ensemble
-from immo.episode import Call, ImageRef, Message, Problem
-from immo.errors import UserError
+from immo.agents.endpoint.agent import EndpointAgent
+from immo.agents.endpoint.faults import BudgetSpent, EndpointError, Overflow, fault_for
+from immo.config.endpoint import EndpointSettings
+from immo.config.loading import validate
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, ImageRef, Message, Problem
+from immo.ensemble import Ensemble, Setup
 from immo.runs.transcripts import episode_to_json
 from immo.runtime import Job
+from immo.utils.errors import UserError
 from tests.fault_server import Response, fault_server, refuses, says
 
 KEY = "sk-test-0123456789abcdef"
@@ -335,7 +335,7 @@ def test_the_token_budget_holds_whether_or_not_the_server_counts(server, usage):
 
 def ensemble(server, **endpoint):
     member = {"model": "m", "endpoint": {"url": server.url, "max_wait": 0.01, **endpoint}}
-    return Ensemble(validate({"members": {"reasoner": member}}))
+    return Ensemble(Setup(validate({"members": {"reasoner": member}})))
 
 
 def test_episodes_that_ended_before_the_budget_did_are_kept(server):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from immo.agents.endpoint import EndpointAgent
-from immo.agents.settings import MemberSettings
-from immo.episode import Call, Message
-from immo.errors import UserError
+from immo.agents.endpoint.agent import EndpointAgent
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Message
+from immo.utils.errors import UserError
 
 pytestmark = pytest.mark.real
 

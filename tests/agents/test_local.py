@@ -10,12 +10,12 @@ import transformers as hf
 
 from immo.agents import local
 from immo.agents.local import LocalAgent
-from immo.agents.scoring import passes
-from immo.agents.settings import MemberSettings
-from immo.episode import Call, ImageRef, Message, Problem, Reply, Turn
-from immo.errors import UserError
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, ImageRef, Message, Problem, Reply, Turn
+from immo.models.scoring import passes
 from immo.runtime import Job, Runtime, Society
 from immo.societies.monologue import monologue
+from immo.utils.errors import UserError
 from tests import tiny
 
 
@@ -51,14 +51,16 @@ def test_sampling_follows_the_models_distribution_whatever_its_generation_config
 def test_scoring_uses_the_sampled_ids_not_the_text_encoded_again():
     agent = tiny.agent("llama")
     [turn] = tiny.turns_of(agent, [tiny.call("red", temperature=1.0)])
-    assert agent.as_if_said(turn).reply.tokens.reply_ids != turn.reply.tokens.reply_ids
+    assert agent.tokenize_scripted_turn(turn).reply.tokens.reply_ids != turn.reply.tokens.reply_ids
     assert agent.score([turn]).logprobs_N.tolist() == pytest.approx(turn.reply.tokens.logprobs, abs=1e-4)
 
 
 def test_the_end_token_is_scored_when_it_is_also_the_pad_token():
     agent = tiny.agent("llama")
     agent.family.tokenizer.pad_token = agent.family.tokenizer.eos_token
-    turns = [agent.as_if_said(Turn(tiny.call(text), Reply(text))) for text in ("red", "the green one")]
+    turns = [
+        agent.tokenize_scripted_turn(Turn(tiny.call(text), Reply(text))) for text in ("red", "the green one")
+    ]
     assert [turn.reply.tokens.reply_ids[-1] for turn in turns] == [agent.family.tokenizer.pad_token_id] * 2
     alone = torch.cat([agent.score([turn]).logprobs_N for turn in turns])
     assert len(alone) == 2 + 4
@@ -88,7 +90,10 @@ def test_constrained_answers_share_all_probability_among_the_choices():
 def test_likelihood_picks_the_likeliest_whole_choice(family):
     agent, choices = tiny.agent(family), ("red", "blue", "green", "red one")
     call = replace(tiny.calls_for(family)[0], choices=choices, choose="likelihood")
-    scores = [agent.score([agent.as_if_said(Turn(call, Reply(c)))]).logprobs_N.sum().item() for c in choices]
+    scores = [
+        agent.score([agent.tokenize_scripted_turn(Turn(call, Reply(c)))]).logprobs_N.sum().item()
+        for c in choices
+    ]
     [reply] = agent.respond([call])
     assert reply.text == choices[scores.index(max(scores))]
     assert reply.confidence == pytest.approx(math.exp(max(scores)) / sum(map(math.exp, scores)), rel=1e-3)
@@ -155,8 +160,8 @@ def test_a_prefix_is_prefilled_once_until_the_weights_change():
 def test_turns_that_extend_each_other_are_scored_in_one_pass():
     agent = tiny.agent("llama")
     talk = (Message("user", "what"), Message("assistant", "red"), Message("user", "is"))
-    first, second = (agent.as_if_said(Turn(Call(m), Reply("red"))) for m in (talk[:1], talk))
-    strayed = agent.as_if_said(Turn(Call(talk[:1]), Reply("blue")))
+    first, second = (agent.tokenize_scripted_turn(Turn(Call(m), Reply("red"))) for m in (talk[:1], talk))
+    strayed = agent.tokenize_scripted_turn(Turn(Call(talk[:1]), Reply("blue")))
     assert [len(passes(turns, agent.family)) for turns in ([first, second], [strayed, second])] == [1, 2]
     apart = torch.cat([agent.score([turn]).logprobs_N for turn in (first, second)])
     torch.testing.assert_close(agent.score([first, second]).logprobs_N, apart)
@@ -188,7 +193,7 @@ def test_members_share_a_base_and_keep_their_own_adapters():
     before = untouched.respond(calls)
     tiny.disturb(trained, 1)
     tiny.disturb(other, 2)
-    untouched.forget_prefixes()
+    untouched.prefixes.clear()
     assert untouched.respond(calls) == before
     assert before != trained.respond(calls) != other.respond(calls)
 

@@ -6,9 +6,9 @@ from PIL import Image
 
 from immo.agents.person import PersonAgent
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import Call, ImageRef, Message, Problem
-from immo.errors import UserError
+from immo.core.episode import Call, ImageRef, Message, Problem
 from immo.societies.monologue import monologue
+from immo.utils.errors import UserError
 from tests.scripting import play
 
 

@@ -3,10 +3,10 @@
 from PIL import Image
 
 from immo.agents.scripted import ScriptedAgent
-from immo.config import validate
-from immo.ensemble import Ensemble
-from immo.episode import ImageRef, Problem
-from immo.images import open_image
+from immo.config.loading import validate
+from immo.core.episode import ImageRef, Problem
+from immo.core.images import open_image
+from immo.ensemble import Ensemble, Setup
 from immo.tasks import Example, Task
 
 COLOURS = ("red", "green", "blue")
@@ -59,4 +59,4 @@ def number_of(call):
 
 def scripted(reasoner=reason, observer=observe, **config):
     agents = {"reasoner": ScriptedAgent(reasoner), "observer": ScriptedAgent(observer)}
-    return Ensemble(validate({"members": MEMBERS, **config}), agents=agents)
+    return Ensemble(Setup(validate({"members": MEMBERS, **config})), agents=agents)

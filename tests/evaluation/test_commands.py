@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from immo.config import load_config
+from immo.config.loading import load_config
 from immo.evaluation.folder import EvalFolder
 from immo.runs.folder import Run
 

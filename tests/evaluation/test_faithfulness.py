@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError
+from immo.core.episode import ImageRef, Problem
 from immo.evaluation import evaluate
 from immo.evaluation.comparison import swap_drop
 from immo.evaluation.faithfulness import names_a_choice, with_swapped_images
 from immo.evaluation.wording import cautions
 from immo.tasks import Example
+from immo.utils.errors import UserError
 from tests.evaluation.helpers import colour_of, colour_task, scripted
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import load_workbook
 
-from immo.episode import Problem, Reply
+from immo.core.episode import Problem, Reply
 from immo.evaluation.predictions import predict, spreadsheet_safe
 from immo.tasks import Example, Task
 from tests.evaluation.helpers import COLOURS, colour_task, number_of, paint, reason, scripted

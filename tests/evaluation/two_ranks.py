@@ -4,9 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from immo import processes
-from immo.errors import UserError
 from immo.evaluation import evaluate
+from immo.utils import processes
+from immo.utils.errors import UserError
 from tests.evaluation.helpers import colour_task, number_of, scripted
 
 root, rank = Path(sys.argv[1]), processes.rank()

@@ -11,8 +11,8 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from trl import SFTConfig, SFTTrainer
 
 from immo.cli import main
+from immo.core.images import open_image
 from immo.ensemble import open_ensemble
-from immo.images import open_image
 from immo.training.dialogues import read_dialogues, replay
 from tests import tiny
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from immo.episode import Call, Episode, Message, Problem, Reply, Turn
+from immo.core.episode import Call, Episode, Message, Problem, Reply, Turn
 from immo.report.browser import browser_data
 from immo.report.curves import BOTTOM, LEFT, RIGHT, TOP, ppo_charts, sft_charts
 from immo.report.listeners import listeners

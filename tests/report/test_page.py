@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from immo.episode import Problem
-from immo.runs.files import append_lines
+from immo.core.episode import Problem
 from immo.runtime import Role, Society
 from immo.tasks import Example, Task
+from immo.utils.files import append_lines
 from tests.evaluation.helpers import colour_task, number_of, reason, scripted
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>&amp; {{ 7 * 7 }} <!--'

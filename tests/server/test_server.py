@@ -12,17 +12,17 @@ import openai
 import pytest
 from PIL import Image
 
-from immo.agents.endpoint import EndpointAgent
+from immo.agents.endpoint.agent import EndpointAgent
 from immo.agents.scripted import ScriptedAgent
-from immo.agents.settings import MemberSettings
-from immo.config import validate
-from immo.ensemble import Ensemble, open_ensemble
-from immo.episode import Call, Message, Reply
-from immo.errors import UserError
-from immo.images import open_image
+from immo.config.loading import validate
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Message, Reply
+from immo.core.images import open_image
+from immo.ensemble import Ensemble, Setup, open_ensemble
 from immo.runtime import Society
-from immo.server.app import Door
+from immo.server.app import Limits
 from immo.server.listening import build_server, listen, url_of
+from immo.utils.errors import UserError
 
 
 def picture(colour=(255, 0, 0), kind="png", size=(4, 4), mode="RGB"):
@@ -74,10 +74,10 @@ class Served:
 
         agents = {"reasoner": self.reasoner, "observer": self.observer}
         society = ensemble.society() if ensemble else Society(function or look_then_say)
-        ensemble = ensemble or Ensemble(validate({"eval": {"width": width}}), agents=agents)
-        self.door = Door(max_queue, max_body_bytes, key)
+        ensemble = ensemble or Ensemble(Setup(validate({"eval": {"width": width}})), agents=agents)
+        self.limits = Limits(max_queue, max_body_bytes, key)
         listener = self.stack.enter_context(listen("127.0.0.1", 0))
-        server = build_server(ensemble, society, "immo", self.door)
+        server = build_server(ensemble, society, "immo", self.limits)
         thread = threading.Thread(target=server.run, args=([listener],))
         self.url = url_of(listener)
         thread.start()
@@ -192,12 +192,12 @@ def test_64_requests_at_once_are_batched_and_each_gets_its_own_answer(served):
     served.reasoner.gate.clear()
     with ThreadPoolExecutor(64) as pool:
         answers = pool.map(answer, range(64))
-        eventually(lambda: served.door.inside == 64)
+        eventually(lambda: served.limits.inside == 64)
         served.reasoner.gate.set()
         assert list(answers) == [f"n{n}: red {n}" for n in range(64)]
     # The first arrivals may be a step ahead of the rest, so the 16 places need not fill one batch.
     assert 4 <= max(map(len, served.reasoner.batches)) <= 16
-    eventually(lambda: served.door.inside == 0)
+    eventually(lambda: served.limits.inside == 0)
 
 
 def test_a_full_queue_refuses_with_retry_after_and_then_admits_again(served):
@@ -205,13 +205,13 @@ def test_a_full_queue_refuses_with_retry_after_and_then_admits_again(served):
     served.reasoner.gate.clear()
     with ThreadPoolExecutor(2) as pool:
         waiting = [pool.submit(chat, client) for _ in range(2)]
-        eventually(lambda: served.door.inside == 2)
+        eventually(lambda: served.limits.inside == 2)
         with pytest.raises(openai.RateLimitError) as refusal:
             chat(client)
         served.reasoner.gate.set()
         assert [future.result().choices[0].message.content for future in waiting] == ["Hello: nothing"] * 2
     assert refusal.value.response.headers["retry-after"] == "1"
-    eventually(lambda: served.door.inside == 0)
+    eventually(lambda: served.limits.inside == 0)
     assert chat(client).choices[0].message.content == "Hello: nothing"
 
 
@@ -229,7 +229,7 @@ def test_a_client_that_leaves_frees_its_place_and_ends_its_episode(served, strea
     else:
         with pytest.raises(openai.APITimeoutError):
             chat(client, user("gone"), timeout=0.5)
-    eventually(lambda: served.door.inside == 0)
+    eventually(lambda: served.limits.inside == 0)
     served.reasoner.gate.set()
     assert chat(client, user("here")).choices[0].message.content == "here 2"
     assert "gone 2" not in [call.messages[-1].text for call in served.reasoner.calls]

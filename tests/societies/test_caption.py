@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError
+from immo.core.episode import ImageRef, Problem
 from immo.societies.caption import EMBEDDER, QUESTION, TAGGER, caption
+from immo.utils.errors import UserError
 from tests.scripting import play, shown
 
 PHOTO = Problem("", image=ImageRef("photo.png"))
@@ -78,7 +78,7 @@ def bert(tmp_path_factory):
 
 
 def test_embeddings_have_length_one_and_ignore_padding_and_overflow(bert):
-    from immo.agents.embeddings import Embedder
+    from immo.models.embeddings import Embedder
 
     embed = Embedder(bert)
     together = embed(["a cat", "a very long text " * 50, ""])
@@ -88,21 +88,21 @@ def test_embeddings_have_length_one_and_ignore_padding_and_overflow(bert):
 
 
 def test_names_are_found_once_each_however_deep_in_a_long_text(bert):
-    from immo.agents.embeddings import named_entities
+    from immo.models.embeddings import named_entities
 
     assert named_entities("in Quito " + "and on " * 40 + "to Qatar or Quito", bert) == ["Quito", "Qatar"]
     assert named_entities(" ", bert) == []
 
 
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path):
-    from immo.agents.embeddings import Embedder
+    from immo.models.embeddings import Embedder
 
     with pytest.raises(UserError, match="Cannot load"):
         Embedder(str(tmp_path))
 
 
 def test_a_folder_of_photos_is_scored_against_the_texts_beside_them(cli, bert, tmp_path, monkeypatch):
-    from immo.agents.embeddings import Embedder
+    from immo.models.embeddings import Embedder
 
     agent = ScriptedAgent(lambda call: "Quito, Qatar" if call.role == "leader" else "a dog")
     monkeypatch.setattr("immo.ensemble.Ensemble._load", lambda *_: agent)
@@ -134,7 +134,7 @@ def test_a_debate_is_measured_by_the_embedder(cli, bert, tmp_path, monkeypatch):
 
 @pytest.mark.real
 def test_the_pretrained_models_prefer_the_caption_that_names_the_place():
-    from immo.agents.embeddings import Embedder, named_entities
+    from immo.models.embeddings import Embedder, named_entities
 
     entities = named_entities("It rained all day. " * 150 + "Angela Merkel spoke in Berlin.", TAGGER)
     assert entities == ["Angela Merkel", "Berlin"]

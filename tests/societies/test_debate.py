@@ -3,12 +3,12 @@ import pytest
 
 import immo.societies.debate as debate_module
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import Problem
-from immo.errors import UserError
+from immo.core.episode import Problem
 from immo.runtime import Society
 from immo.societies.debate import debate
 from immo.societies.debate_library import find_characters, library
 from immo.societies.debate_measures import Gauge
+from immo.utils.errors import UserError
 from tests.scripting import play, shown
 
 PRINCIPLES = [{"critique": f"[critique {n}]", "revision": f"[revise {n}]"} for n in (1, 2)]

@@ -4,7 +4,7 @@ from itertools import pairwise, product
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import ImageRef, Problem
+from immo.core.episode import ImageRef, Problem
 from immo.societies.mindstorm import mindstorm
 from tests.scripting import play, shown
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.societies.role_play import role_play
 from tests.scripting import play, shown
 

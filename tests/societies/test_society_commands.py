@@ -5,11 +5,11 @@ import pytest
 from PIL import Image
 
 from immo.agents.scripted import ScriptedAgent
+from immo.cli.playing import play_and_save
+from immo.core.episode import Problem
 from immo.ensemble import open_ensemble
-from immo.episode import Problem
-from immo.playing import play_and_save
-from immo.runs.files import read_lines
 from immo.runs.transcripts import episode_from_json
+from immo.utils.files import read_lines
 from tests.scripting import shown
 
 UNMEASURED = ("--set", "societies.debate.embedder=null")

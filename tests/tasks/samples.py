@@ -8,7 +8,8 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from immo.tasks import DataSettings, load_task
+from immo.config.data import DataSettings
+from immo.tasks import load_task
 
 SECRET = "SECRET"
 

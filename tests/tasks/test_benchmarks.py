@@ -4,10 +4,11 @@ from collections import Counter
 
 import pytest
 
-from immo.errors import UserError
-from immo.tasks import DataSettings, judge, load_for_training, load_task
+from immo.config.data import DataSettings
+from immo.tasks import judge, load_for_training, load_task
 from immo.tasks.benchmarks import scienceqa
 from immo.tasks.metrics import group_names, official_export, task_metrics
+from immo.utils.errors import UserError
 from tests.tasks import samples
 from tests.tasks.samples import picture, write, write_parquet
 

@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 
-from immo.errors import UserError
-from immo.tasks import DataSettings, load_for_training, load_task
+from immo.config.data import DataSettings
+from immo.tasks import load_for_training, load_task
 from immo.tasks.splits import hold_out, sample
+from immo.utils.errors import UserError
 from tests.tasks.samples import as_csv, load, picture, write
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from immo.episode import Problem
+from immo.core.episode import Problem
 from immo.tasks import Example, judge, parse_choice
 
 PETS = ("cat", "dog", "bird", "fish")

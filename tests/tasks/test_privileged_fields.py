@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.config import Config
-from immo.ensemble import Ensemble
+from immo.config.data import DataSettings
+from immo.config.loading import Config
+from immo.ensemble import Ensemble, Setup
 from immo.evaluation import evaluate
 from immo.runtime import Society
-from immo.societies import built_in
-from immo.tasks import DataSettings, load_task
+from immo.societies.catalog import BUILT_IN
+from immo.tasks import load_task
 from tests.scripting import shown
 from tests.tasks import samples
 from tests.tasks.samples import SECRET, picture, write
@@ -39,21 +40,21 @@ def tasks(tmp_path_factory):
 
 def prompts(function, task):
     agent = ScriptedAgent(lambda call: call.choices[0] if call.choices else "Is it red?")
-    ensemble = Ensemble(Config(), agents={"reasoner": agent, "observer": agent})
+    ensemble = Ensemble(Setup(Config()), agents={"reasoner": agent, "observer": agent})
     evaluate(ensemble, task, society=Society(function))
     return sorted((shown(call), call.start, call.choices) for call in agent.calls)
 
 
-@pytest.mark.parametrize("name", sorted(built_in().keys() - NOT_FOR_QUESTIONS))
+@pytest.mark.parametrize("name", sorted(BUILT_IN.keys() - NOT_FOR_QUESTIONS))
 def test_no_privileged_field_reaches_a_prompt(tasks, name):
     for task in tasks:
-        told = prompts(built_in()[name], task)
+        told = prompts(BUILT_IN[name], task)
         assert told and SECRET not in repr(told)
         # The right choice is always shown among the others, so it is checked by changing it.
         others = [
             replace(e, answer=(e.problem.choices or ("else",))[-1], answer_index=None) for e in task.examples
         ]
-        assert prompts(built_in()[name], replace(task, examples=others)) == told
+        assert prompts(BUILT_IN[name], replace(task, examples=others)) == told
 
 
 def test_the_check_would_see_a_leak(tasks):

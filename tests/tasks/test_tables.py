@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from immo.errors import UserError
 from immo.tasks.own import cells, reading
 from immo.tasks.records import read_records
+from immo.utils.errors import UserError
 from tests.tasks.samples import as_csv, as_lines, load, picture, write, write_parquet
 
 HEADER = ["id", "question", "image", "A", "B", "C", "answer"]
@@ -206,7 +206,7 @@ def test_refusals_name_their_cause(tmp_path, name, content, message):
 
 
 def test_an_oversized_file_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr("immo.text_files.MAX_FILE_BYTES", 10)
+    monkeypatch.setattr("immo.utils.text_files.MAX_FILE_BYTES", 10)
     with pytest.raises(UserError, match="over the limit"):
         load(write(tmp_path / "q.csv", CLEAN))
 

@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 from immo.agents import local
 from immo.ensemble import open_ensemble
-from immo.errors import UserError
 from immo.runs.folder import Run
 from immo.tasks import shapes
 from immo.training import pipeline, ppo
@@ -15,6 +14,7 @@ from immo.training.learner import Learner
 from immo.training.rewards import exact_match, reward_for
 from immo.training.rollouts import roll_out, trajectories_of
 from immo.training.update import update
+from immo.utils.errors import UserError
 from tests import tiny
 from tests.training.runs import QUICK, request, same, weights
 
@@ -112,7 +112,7 @@ def test_an_update_makes_rewarded_replies_likelier(warmed, advantage):
     unrewarded = trajectories_of(groups, "reasoner", exact_match, 0)
     trajectories = [replace(t, reward=float(at % 2)) for at, t in enumerate(unrewarded)]
     learner = Learner(ensemble, "reasoner", ensemble.config.ppo)
-    reference = local.LocalAgent("reference", *ensemble.resolve("reasoner"))
+    reference = local.LocalAgent("reference", *ensemble.setup.resolve("reasoner"))
 
     @torch.no_grad()
     def margin():

@@ -3,13 +3,13 @@ import json
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.episode import Problem
-from immo.errors import UserError
+from immo.core.episode import Problem
 from immo.tasks import Example
 from immo.training.dialogues import read_dialogues
 from immo.training.prep import prepare
 from immo.training.stage import open_stage
 from immo.training.teacher import Rejected, read_exchanges
+from immo.utils.errors import UserError
 from tests import tiny
 from tests.scripting import shown
 from tests.training.runs import request

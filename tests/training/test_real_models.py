@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from immo.agents.local import LocalAgent
-from immo.agents.settings import MemberSettings
+from immo.config.members import MemberSettings
 from immo.runs.folder import Run
 from tests import tiny
 from tests.training.runs import same, weights

@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-from immo.errors import UserError
 from immo.runs.folder import Run, exclusive
 from immo.training import checkpoints, pipeline
 from immo.training.learner import Learner
+from immo.utils.errors import UserError
 from tests.tasks import samples
 from tests.training.runs import flags, request, same, weights
 

@@ -4,11 +4,11 @@ import pytest
 
 from immo.agents.scripted import ScriptedAgent
 from immo.ensemble import open_ensemble
-from immo.errors import UserError
 from immo.runs.folder import Run
 from immo.runtime import Job
 from immo.training import pipeline
 from immo.training.dialogues import read_dialogues, replay
+from immo.utils.errors import UserError
 from tests import tiny
 from tests.training.runs import request, same, weights
 

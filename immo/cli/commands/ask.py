@@ -1,14 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 from immo.cli import options
 from immo.cli.output import episode_document, print_json, print_text, print_turn
-
-
-def register(app: Typer) -> None:
-    app.command()(ask)
 
 
 def ask(
@@ -27,11 +23,10 @@ def ask(
     as_json: options.JsonOption = False,
 ) -> None:
     """Ask about one image, and watch the monologue unfold."""
+    from immo.core.episode import ImageRef, Problem
+    from immo.core.images import open_image
     from immo.ensemble import open_ensemble
-    from immo.episode import ImageRef, Problem
-    from immo.errors import UserError
-    from immo.images import open_image
-    from immo.runtime import Job
+    from immo.utils.errors import UserError
 
     if not image.is_file():
         raise UserError(f"There is no image {image}. The order is: immo ask IMAGE QUESTION.")
@@ -43,13 +38,8 @@ def ask(
     ensemble = open_ensemble(
         config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
     )
-    job = Job(
-        ensemble.society(),
-        Problem(question, tuple(choices or ()), image=picture),
-        seed=ensemble.config.seed,
-        choose=ensemble.config.eval.choose,
-        on_turn=None if as_json else print_turn,
-    )
+    problem = Problem(question, tuple(choices or ()), image=picture)
+    job = ensemble.job(ensemble.society(), problem, on_turn=None if as_json else print_turn)
     [episode] = ensemble.play([job])
     if episode.error:
         raise UserError(f"The society failed: {episode.error}")

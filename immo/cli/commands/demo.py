@@ -1,14 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text, print_turn
-
-
-def register(app: Typer) -> None:
-    app.command()(demo)
 
 
 def demo(
@@ -20,11 +16,10 @@ def demo(
     as_json: options.JsonOption = False,
 ) -> None:
     """Run the whole method on a generated world of shapes, offline, in a few minutes."""
-    from immo.demo import run_demo
+    from immo.cli.demo import run_demo
     from immo.ensemble import open_ensemble
     from immo.report import write_report
     from immo.runs.folder import Run
-    from immo.runtime import Job
     from immo.tasks import shapes
 
     out = out or Path(f"runs/demo-{seed}")
@@ -49,5 +44,5 @@ def demo(
     )
     ensemble, example = open_ensemble(run=out, trust=True), shapes.examples("shapes", "test")[0]
     print_text(f"\n{example.problem.question}  ({' | '.join(example.problem.choices)})", style="bold")
-    list(ensemble.play([Job(ensemble.society(), example.problem, on_turn=print_turn)]))
+    list(ensemble.play([ensemble.job(ensemble.society(), example.problem, on_turn=print_turn)]))
     print_text(f"The right answer: {example.answer}\n\nReport: {report}")

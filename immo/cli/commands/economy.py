@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
 from immo.cli.options import (
@@ -24,23 +23,19 @@ from immo.cli.options import (
     flags,
 )
 from immo.cli.output import print_json, print_table
+from immo.cli.playing import TRANSCRIPT, new_folder
 from immo.ensemble import open_ensemble
-from immo.errors import UserError, import_extra
-from immo.market.plot import plot
-from immo.market.town import SIDES, Rules, Town
-from immo.playing import TRANSCRIPT, new_folder
-from immo.runs.files import append_lines, write_json
 from immo.runs.transcripts import episode_to_json
+from immo.societies.market.plot import plot
+from immo.societies.market.town import SIDES, Rules, Town
 from immo.tasks import load_for_training
 from immo.tasks.splits import sample
-from immo.terminal import progress, say
+from immo.utils.errors import UserError, import_extra
+from immo.utils.files import append_lines, write_json
+from immo.utils.terminal import progress, say
 
 VERSION = 1
 _USUAL = Rules()
-
-
-def register(app: typer.Typer) -> None:
-    app.command("economy")(economy)
 
 
 def economy(

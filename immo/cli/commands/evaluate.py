@@ -4,10 +4,8 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-from immo import processes
-from immo.agents.settings import Stage
 from immo.cli.options import (
     CastOption,
     ConfigOption,
@@ -25,22 +23,25 @@ from immo.cli.options import (
     path_option,
 )
 from immo.cli.output import print_json, print_table, print_text
-from immo.config import merge, parse_overrides, validate
+from immo.config.loading import merge, parse_overrides, validate
+from immo.config.members import Stage
+from immo.core.episode import Choose
 from immo.ensemble import open_ensemble
-from immo.episode import Choose
-from immo.errors import UserError, unknown
 from immo.evaluation import wording
 from immo.evaluation.comparison import compare, swap_drop
 from immo.evaluation.faithfulness import with_swapped_images
-from immo.evaluation.folder import EvalFolder, eval_folder
+from immo.evaluation.folder import EvalFolder
+from immo.evaluation.naming import eval_folder
 from immo.evaluation.replies import read_replies, score
 from immo.evaluation.runner import evaluate
 from immo.evaluation.subjects import announce, task_for
 from immo.evaluation.sweep import Point, grid, sweep
-from immo.runs.files import Record, write_json
 from immo.tasks import Task, load_task
 from immo.tasks.metrics import Replies, check_exportable, official_export
-from immo.terminal import say
+from immo.utils import processes
+from immo.utils.errors import UserError, unknown
+from immo.utils.files import Record, write_json
+from immo.utils.terminal import say
 
 RequiredTask = Annotated[str, TaskOption.__metadata__[0]]
 SplitOption = Annotated[
@@ -56,13 +57,6 @@ ExportOption = Annotated[
 
 _STAGES = get_args(Stage)
 _WIDEST_CONFUSION = 8
-
-
-def register(app: Typer) -> None:
-    app.command("eval")(eval_command)
-    app.command("score")(score_command)
-    app.command("compare")(compare_command)
-    app.command("sweep")(sweep_command)
 
 
 def eval_command(

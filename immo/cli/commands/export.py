@@ -1,16 +1,12 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument
 
 from immo.cli.options import JsonOption, StageOption, TrustOption, path_option
 from immo.cli.output import print_json, print_table, print_text
 from immo.ensemble import open_ensemble
 from immo.runs.folder import Run
-
-
-def register(app: Typer) -> None:
-    app.command()(export)
 
 
 def export(

@@ -3,23 +3,19 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Option
 
 from immo.cli.options import DataOption, JsonOption, LimitOption, QuestionOption, SetOption, TaskOption, flags
 from immo.cli.output import print_json, print_table, print_text
-from immo.config import merge, parse_overrides, validate
-from immo.errors import UserError
+from immo.config.loading import merge, parse_overrides, validate
 from immo.tasks import Example, Task, load_task
 from immo.tasks.loading import built_in_name
 from immo.tasks.metrics import group_names
 from immo.tasks.splits import ALL
+from immo.utils.errors import UserError
 
 _ROWS_SHOWN = 10
 _CELL_CHARACTERS = 120
-
-
-def register(app: Typer) -> None:
-    app.command()(inspect)
 
 
 def inspect(

@@ -1,9 +1,8 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-from immo import processes
 from immo.cli.options import (
     CastOption,
     ConfigOption,
@@ -20,16 +19,13 @@ from immo.cli.options import (
 )
 from immo.cli.output import print_json
 from immo.ensemble import open_ensemble
-from immo.errors import UserError
 from immo.evaluation.predictions import predict
 from immo.evaluation.subjects import task_for
 from immo.tasks.loading import built_in_name
 from immo.tasks.splits import ALL
-from immo.terminal import say
-
-
-def register(app: Typer) -> None:
-    app.command("predict")(predict_command)
+from immo.utils import processes
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 
 def predict_command(

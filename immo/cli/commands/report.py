@@ -1,15 +1,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument
 
 from immo.cli.options import JsonOption, path_option
 from immo.cli.output import print_json, print_text
 from immo.runs.folder import Run
-
-
-def register(app: Typer) -> None:
-    app.command("report")(report_command)
 
 
 def report_command(

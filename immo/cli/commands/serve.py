@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
-from immo.agents.endpoint_keys import read_key
+from immo.agents.endpoint.keys import read_key
 from immo.cli.options import (
     CastOption,
     ConfigOption,
@@ -14,11 +14,7 @@ from immo.cli.options import (
     flags,
 )
 from immo.ensemble import open_ensemble
-from immo.errors import import_extra
-
-
-def register(app: Typer) -> None:
-    app.command()(serve)
+from immo.utils.errors import import_extra
 
 
 def serve(
@@ -42,9 +38,9 @@ def serve(
     for module in ("fastapi", "uvicorn"):
         import_extra(module, "server")
     from immo.server import listening
-    from immo.server.app import Door
+    from immo.server.app import Limits
 
-    door = Door(max_queue, max_body_mb * 2**20, read_key(key_env))
+    limits = Limits(max_queue, max_body_mb * 2**20, read_key(key_env))
     ensemble = open_ensemble(
         config,
         run,
@@ -54,4 +50,4 @@ def serve(
         changes=flags({"society": society}),
         trust=trust,
     )
-    listening.serve(ensemble, ensemble.society(), name, door, host, port)
+    listening.serve(ensemble, ensemble.society(), name, limits, host, port)

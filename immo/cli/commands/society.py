@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
 from immo.cli.options import (
@@ -22,34 +21,26 @@ from immo.cli.options import (
     flags,
 )
 from immo.cli.output import episode_document, print_json, print_table, print_text, print_turn
+from immo.cli.playing import RESULTS, TRANSCRIPT, new_folder, play_and_save, results_of
 from immo.cli.society_input import Case, read_cases
+from immo.core.episode import Episode, Problem, Turn
 from immo.ensemble import Ensemble, open_ensemble
-from immo.episode import Episode, Problem, Turn
-from immo.errors import UserError
-from immo.playing import RESULTS, TRANSCRIPT, new_folder, play_and_save, results_of
 from immo.runtime import Society
-from immo.societies import built_in
+from immo.societies.catalog import BUILT_IN
 from immo.societies.debate import INNER_STEPS
 from immo.societies.debate_library import library
 from immo.societies.hooks import takes_reference
-from immo.terminal import say
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 TemperatureOption = Annotated[
     float | None, Option("--temperature", min=0, metavar="T", help="0 is greedy. Default: the society's own.")
 ]
 
 
-def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List the societies, or run one.")
-    group.command("list")(list_societies)
-    group.command("run")(run_society)
-    app.add_typer(group, name="society")
-    app.command("debate")(debate)
-
-
 def list_societies(as_json: JsonOption = False) -> None:
     """List the built-in societies."""
-    abouts = {name: (inspect.getdoc(f) or "").partition("\n")[0] for name, f in sorted(built_in().items())}
+    abouts = {name: (inspect.getdoc(f) or "").partition("\n")[0] for name, f in sorted(BUILT_IN.items())}
     if as_json:
         print_json([{"name": name, "about": about} for name, about in abouts.items()])
     else:

@@ -1,26 +1,17 @@
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from typer import Option, Typer
+from typer import Option
 
-from immo import processes
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
-
-_ABOUT = {
-    "prep": "Have a teacher turn rationales into dialogues.",
-    "sft": "Warm each member up on its own replies. Prepares dialogues if there are none.",
-    "ppo": "Train the members in turn, epoch by epoch, on a task's answers.",
-}
+from immo.utils import processes
 
 
-def register(app: Typer) -> None:
-    for stage, about in _ABOUT.items():
-        _register(app, stage, about)
+def stage_command(stage: Literal["prep", "sft", "ppo"]) -> Callable[..., None]:
+    """The three stages take the same options."""
 
-
-def _register(app: Typer, stage: str, about: str) -> None:
-    @app.command(stage, help=f"{about} The same command resumes it.")
     def command(
         out: Annotated[Path, options.path_option("--out", metavar="RUN", help="The run folder.")],
         config: options.ConfigOption = None,
@@ -57,6 +48,8 @@ def _register(app: Typer, stage: str, about: str) -> None:
         summary = getattr(pipeline, stage)(request)
         if processes.is_main_process():
             print_json(summary) if as_json else print_text(f"{stage} is done: {out}")
+
+    return command
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

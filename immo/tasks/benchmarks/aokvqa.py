@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError
+from immo.config.data import DataSettings
+from immo.core.episode import ImageRef, Problem
 from immo.tasks.benchmarks import sources
 from immo.tasks.benchmarks.hub import hub_records
 from immo.tasks.benchmarks.sources import Reading
 from immo.tasks.example import Example
 from immo.tasks.faults import Faults
 from immo.tasks.records import Record
-from immo.tasks.settings import DataSettings
+from immo.utils.errors import UserError
 
 SPLITS = ("train", "val", "test")
 REPORTED = "val"

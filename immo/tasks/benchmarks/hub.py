@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from immo.errors import UserError
 from immo.tasks.parquet import BATCH_ROWS, lazy_records
 from immo.tasks.records import Record
+from immo.utils.errors import UserError
 
 _SECONDS_TO_ANSWER = 5
 

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from immo.episode import Problem
-from immo.errors import UserError
+from immo.config.data import DataSettings
+from immo.core.episode import Problem
 from immo.tasks.benchmarks import sources
 from immo.tasks.benchmarks.hub import hub_file
 from immo.tasks.benchmarks.sources import Reading
 from immo.tasks.example import Example
 from immo.tasks.faults import BadRow, Faults
 from immo.tasks.records import Record, scan_records
-from immo.tasks.settings import DataSettings
+from immo.utils.errors import UserError
 
 SPLITS = ("train", "val", "test")
 REPORTED = "test"

@@ -9,15 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from immo.episode import ImageRef
-from immo.errors import UserError
+from immo.config.data import DataSettings
+from immo.core.episode import ImageRef
 from immo.tasks.example import Example
 from immo.tasks.faults import BadRow, Faults
 from immo.tasks.parquet import read_parquet
 from immo.tasks.records import Record
-from immo.tasks.settings import DataSettings
 from immo.tasks.splits import SPLITS, split_name
-from immo.text_files import open_text
+from immo.utils.errors import UserError
+from immo.utils.text_files import open_text
 
 _SHARD = re.compile(r"-\d+-of-(\d+)")
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from immo.errors import UserError
+from immo.config.data import AnswerFormat
 from immo.tasks.faults import quoted
-from immo.tasks.settings import AnswerFormat
+from immo.utils.errors import UserError
 
 _LETTER = re.compile(r"(?:(?:option|choice)[ _]?)?\(?([a-z])[.)]?", re.IGNORECASE | re.ASCII)
 _INDEX = re.compile(r"([0-9]{1,6})(?:\.0+)?")

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from immo.episode import ImageRef
+from immo.core.episode import ImageRef
 from immo.tasks.faults import BadRow
-from immo.text_files import BLANKS, as_typed
+from immo.utils.text_files import BLANKS, as_typed
 
 MAX_CHARACTERS = 100_000
 

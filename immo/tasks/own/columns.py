@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from immo.config.data import Column, DataSettings
 from immo.tasks.faults import BadRow
-from immo.tasks.settings import Column, DataSettings
 
 # Compared without case, spaces or punctuation. A name on an earlier line wins over one on a later line.
 NAMES: dict[Column, tuple[str, ...]] = {

@@ -5,15 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from immo.episode import ImageRef
-from immo.errors import UserError
-from immo.images import SUFFIXES, check_image
+from immo.config.data import DataSettings
+from immo.core.episode import ImageRef
+from immo.core.images import SUFFIXES, check_image
 from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.tables import Row, is_table
-from immo.tasks.settings import DataSettings
 from immo.tasks.splits import SPLITS, split_name
-from immo.terminal import say
-from immo.text_files import as_typed
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
+from immo.utils.text_files import as_typed
 
 _HEADER = ("id", "image", "answer", "split")
 # These become bad rows, so that nobody's photos are left out in silence.

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from immo.episode import ImageRef, Problem
-from immo.errors import UserError, unknown
+from immo.config.data import DataSettings
+from immo.core.episode import ImageRef, Problem
 from immo.tasks.example import Example
 from immo.tasks.faults import BadRow, Faults, quoted
 from immo.tasks.own.answer_key import Entry, read_answers
@@ -16,9 +16,9 @@ from immo.tasks.own.cells import choices_of, find_separator, split_choices, text
 from immo.tasks.own.columns import Layout, find_layout, has_column
 from immo.tasks.own.photos import Photos, folder_rows
 from immo.tasks.own.tables import Row, no_columns, read_rows
-from immo.tasks.settings import DataSettings
 from immo.tasks.splits import SPLITS, split_name
-from immo.terminal import say
+from immo.utils.errors import UserError, unknown
+from immo.utils.terminal import say
 
 MAX_ROWS = 5_000_000
 MAX_CHOICES = 2_000

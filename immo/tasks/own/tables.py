@@ -7,14 +7,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from immo.errors import UserError
+from immo.config.data import DataSettings
 from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.columns import header_score
 from immo.tasks.own.workbooks import sheets
 from immo.tasks.parquet import read_parquet
 from immo.tasks.records import scan_records
-from immo.tasks.settings import DataSettings
-from immo.text_files import BLANKS, CODE_FENCE, open_text
+from immo.utils.errors import UserError
+from immo.utils.text_files import BLANKS, CODE_FENCE, open_text
 
 HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from immo.errors import UserError, unknown
 from immo.tasks.faults import BadRow
-from immo.terminal import say
+from immo.utils.errors import UserError, unknown
+from immo.utils.terminal import say
 
 MAX_UNPACKED_BYTES = 2**30
 _MAX_MERGED_ROWS = 100_000

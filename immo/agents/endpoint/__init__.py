@@ -1,0 +1,1 @@
+"""Members behind an OpenAI-compatible server."""

@@ -1,0 +1,139 @@
+"""A call as a chat completion request, and the completion as a reply. No network here."""
+
+import base64
+import io
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+from PIL import Image
+from pydantic import BaseModel, Field
+
+from immo.config.endpoint import EndpointSettings
+from immo.core.episode import Call, ImageRef, Reply
+from immo.core.images import open_image
+from immo.core.trimming import droppable, without_oldest
+
+_LONGEST_SIDE = 2048
+_CHARACTERS_PER_TOKEN = 3
+_LEAST_TRIM = 64
+_THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Message(BaseModel):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Completion(BaseModel):
+    """The little that is read of a response. The client's own types let any JSON through unchecked."""
+
+    choices: Annotated[list[_Choice], Field(min_length=1)]
+    usage: _Usage | None = None
+
+    @property
+    def text(self) -> str:
+        content = self.choices[0].message.content or ""
+        return content if isinstance(content, str) else "".join(part.text for part in content)
+
+    @property
+    def refusal(self) -> str | None:
+        [choice, *_] = self.choices
+        return choice.message.refusal or (
+            "content filter" if choice.finish_reason == "content_filter" else None
+        )
+
+
+def estimate_tokens(text: str) -> int:
+    return -(-len(text) // _CHARACTERS_PER_TOKEN)
+
+
+def request_body(
+    call: Call, model: str, endpoint: EndpointSettings, max_new_tokens: int, image_url: str | None
+) -> dict[str, Any]:
+    messages: list[dict[str, Any]] = [{"role": m.speaker, "content": m.text} for m in call.messages]
+    if not any(message["role"] == "user" for message in messages):
+        messages.append({"role": "user", "content": ""})
+    users = [message for message in messages if message["role"] == "user"]
+    longest_choice = max((len(choice.encode()) + 1 for choice in call.choices), default=0)
+    body: dict[str, Any] = {
+        "model": model,
+        "messages": messages,
+        "max_tokens": max(call.max_tokens or max_new_tokens, longest_choice),
+        "temperature": call.temperature,
+        "seed": call.seed % 2**31,  # Several servers hold it in 32 bits.
+    }
+    if endpoint.dialect == "vllm":
+        if call.start:
+            messages.append({"role": "assistant", "content": call.start.rstrip()})
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        if call.choices and call.choose != "free":
+            space = " " if call.start else ""
+            body["structured_outputs"] = {"choice": [space + choice for choice in call.choices]}
+        elif call.stop:
+            body |= {"stop": list(call.stop), "include_stop_str_in_output": True}
+    elif call.start:
+        # The standard has no started replies. Nor is `stop` sent: most servers would drop the "?" it names.
+        users[-1]["content"] += f'\nBegin your reply with "{call.start.strip()}".'
+        body["max_tokens"] += estimate_tokens(call.start)
+    if image_url:
+        users[0]["content"] = [
+            {"type": "image_url", "image_url": {"url": image_url}},
+            {"type": "text", "text": users[0]["content"]},
+        ]
+    return {name: value for name, value in (body | endpoint.extra_body).items() if value is not None}
+
+
+def read_reply(call: Call, completion: Completion) -> Reply:
+    text = _without_start(_THOUGHT.sub("", completion.text), call.start.strip())
+    end = None if text.strip() in call.choices else call.end_of(text)
+    usage = completion.usage or _Usage()
+    return Reply(
+        text[:end].strip(),
+        prompt_tokens=usage.prompt_tokens or 0,
+        reply_tokens=usage.completion_tokens or 0,
+        cut_off=end is None and completion.choices[0].finish_reason == "length",
+    )
+
+
+def _without_start(text: str, start: str) -> str:
+    if not start:
+        return text
+    whole_word = r"\b" if start[-1].isalnum() else ""
+    return re.sub(rf"\A\s*(\*\*)?{re.escape(start)}{whole_word}(?(1)(\*\*)?)", "", text, flags=re.IGNORECASE)
+
+
+def shorten(call: Call) -> Call | None:
+    """With a third less of the context that it may lose, or None if it has no more.
+
+    A server does not reliably say by how much a prompt is too long, and its tokenizer is not at hand.
+    """
+    spare = sum(droppable(call))
+    if not spare:
+        return None
+    return replace(call, messages=tuple(without_oldest(call, max(spare // 3, _LEAST_TRIM))))
+
+
+def data_url(image: ImageRef) -> str:
+    """The picture as a local member sees it, without metadata such as where it was taken."""
+    picture = open_image(image)
+    picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE), Image.Resampling.LANCZOS)
+    # PNG keeps a benchmark's pixels exact, but would make a camera's photograph many megabytes.
+    kind = "png" if picture.width * picture.height <= 2**20 else "jpeg"
+    file = io.BytesIO()
+    picture.save(file, kind, quality=95, compress_level=1)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,85 @@
+"""What a server's refusal means: try again, send less, give up on this call, or stop the run."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
+
+from immo.config.endpoint import EndpointSettings
+from immo.utils.errors import UserError
+
+# No status or code marks an overflow everywhere; servers only agree roughly on the words.
+_OVERFLOW = re.compile(
+    r"context.(length|size|window)|max.model.len|(prompt|input).{0,40}too long|too many tokens"
+    r"|maximum number of tokens|reduce the length|must (have less than|be <=) \d+",
+    re.IGNORECASE,
+)
+_UNKNOWN_MODEL = re.compile(r"model_not_found|is pinned to")
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported_(parameter|value)|unrecognized request|unexpected field", re.IGNORECASE
+)
+_LONGEST_QUOTE = 300
+
+
+class EndpointError(Exception):
+    """One call failed for good. Its episode fails, and the rest go on."""
+
+
+class Overflow(EndpointError):
+    """The prompt does not fit the model."""
+
+
+class Transient(EndpointError):
+    """The same request may succeed later."""
+
+    def __init__(self, message: str, wait: float | None = None) -> None:
+        super().__init__(message)
+        self.wait = wait
+
+
+class Unreachable(Transient):
+    """No response came."""
+
+
+class BudgetSpent(UserError):
+    """The member's call or token budget allows no more."""
+
+
+def quote(body: str) -> str:
+    return " ".join(body.split())[:_LONGEST_QUOTE]
+
+
+def fault_for(status: int, headers: Mapping[str, str], body: str, endpoint: EndpointSettings) -> Exception:
+    """A `UserError` where every other call would meet the same."""
+    said = f"{endpoint.url} answered {status}: {quote(body)}"
+    if status in (401, 403):  # Not quoted: these responses repeat parts of the key.
+        cure = f"Check the key in {endpoint.key_env}, and that it may use this model."
+        no_key = "No key was sent. Name the variable that holds it in endpoint.key_env."
+        return UserError(f"{endpoint.url} refused access ({status}). {cure if endpoint.key_env else no_key}")
+    if status == 402 or "insufficient_quota" in body:
+        return UserError(f"{said}\nThe account is out of credit. Add some, then run the command again.")
+    if status < 400 or status in (404, 405) or _UNKNOWN_MODEL.search(body):
+        return UserError(f"{said}\nCheck `model`, and endpoint.url, which usually ends in /v1.")
+    if status != 429 and _OVERFLOW.search(body):
+        return Overflow(said)
+    if status in (408, 409, 429) or status >= 500:
+        wait = _retry_after(headers)
+        if wait is not None and wait > endpoint.max_wait:
+            return UserError(
+                f"{said}\nIt asks for a pause of {wait:.0f} s. Wait, or raise endpoint.max_wait."
+            )
+        return Transient(said, wait)
+    if _UNKNOWN_FIELD.search(body):
+        return UserError(f"{said}\nCheck endpoint.dialect, or set that field to null in endpoint.extra_body.")
+    return EndpointError(said)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    text = headers.get("retry-after", "")
+    try:
+        seconds = float(text)
+    except ValueError:
+        date = parsedate_tz(text)
+        seconds = mktime_tz(date) - time.time() if date else math.nan
+    return max(seconds, 0) if math.isfinite(seconds) else None

@@ -1,0 +1,73 @@
+"""What the members that make things have in common."""
+
+import hashlib
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL import Image
+from pydantic import ValidationError
+
+from immo.config.base import Settings
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Reply
+from immo.core.works import Work
+from immo.utils.errors import UserError
+from immo.utils.files import write_atomically
+
+S = TypeVar("S", bound=Settings)
+
+
+class Maker(ABC):
+    @abstractmethod
+    def make(self, call: Call) -> Work: ...
+
+    def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
+        return [Reply(self.make(call).model_dump_json(exclude_none=True)) for call in calls]
+
+
+class FolderSettings(Settings):
+    folder: Path = Path("runs/works")
+    """Where files go. Each is named by its content, so none is ever overwritten."""
+
+    def save(self, content: bytes, suffix: str) -> str:
+        path = self.folder.expanduser() / f"{hashlib.sha256(content).hexdigest()[:16]}.{suffix}"
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another `folder`.") from error
+        return str(path)
+
+    def save_picture(self, picture: Image.Image) -> str:
+        content = io.BytesIO()
+        picture.save(content, "PNG")
+        return self.save(content.getvalue(), "png")
+
+
+def read_settings(schema: type[S], name: str, member: MemberSettings) -> S:
+    try:
+        return schema.model_validate(member.settings)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, ("members", name, "settings", *fault["loc"])))
+        raise UserError(f"{key}: {fault['msg'].removeprefix('Value error, ')}") from error
+
+
+def load_pretrained(loader: Any, member: MemberSettings) -> Any:
+    """A diffusers pipeline or a transformers model, on the member's device."""
+    import torch
+
+    from immo.models.loading import choose_device
+
+    device = choose_device(member.device)
+    dtype = torch.float32 if member.dtype == "auto" else getattr(torch, member.dtype)
+    try:
+        loaded = loader.from_pretrained(member.model, dtype=dtype)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load {member.model} as a {member.kind}: {str(error).splitlines()[0]} "
+            "Check the name, or give a folder that holds the model."
+        ) from error
+    return loaded.to(device)

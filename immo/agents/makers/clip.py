@@ -1,0 +1,41 @@
+"""The CLIP score of a picture against a text: 100 times their cosine, and at least 0. Higher is better."""
+
+import torch
+from transformers import AutoModel, CLIPModel, CLIPProcessor
+
+from immo.agents.makers.base import Maker, load_pretrained, read_settings
+from immo.config.base import Settings
+from immo.config.members import MemberSettings
+from immo.core.episode import Call
+from immo.core.images import open_image
+from immo.core.works import Score
+from immo.utils.errors import UserError
+
+
+class Clip(Maker):
+    def __init__(self, name: str, member: MemberSettings, seed: int) -> None:
+        read_settings(Settings, name, member)
+        self.model = load_pretrained(AutoModel, member)
+        if not isinstance(self.model, CLIPModel):
+            raise UserError(f"{member.model} is not a CLIP model. Try openai/clip-vit-base-patch32.")
+        try:
+            self.processor = CLIPProcessor.from_pretrained(member.model)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot load the processor of {member.model}. Save it beside the model's weights."
+            ) from error
+
+    @torch.no_grad()
+    def make(self, call: Call) -> Score:
+        if call.image is None:
+            raise UserError(f"{call.member} scores pictures, and {call.role} was shown none. Check the cast.")
+        inputs = self.processor(
+            text=[call.messages[-1].text],
+            images=[open_image(call.image)],
+            truncation=True,
+            max_length=self.model.config.text_config.max_position_embeddings,
+            return_tensors="pt",
+        )
+        output = self.model(**inputs.to(self.model.device))
+        cosine = torch.cosine_similarity(output.image_embeds.float(), output.text_embeds.float())
+        return Score(score=max(100 * cosine.item(), 0))

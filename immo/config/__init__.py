@@ -1,0 +1,1 @@
+"""Every setting, and how presets, files and overrides are read."""

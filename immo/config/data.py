@@ -1,0 +1,75 @@
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from immo.config.base import Settings
+from immo.utils.text_files import as_typed
+
+Text = Annotated[str, AfterValidator(as_typed)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+AnswerFormat = Literal["text", "letter", "index0", "index1"]
+Column = Literal["id", "question", "image", "choices", "answer", "hint", "rationale", "split", "group"]
+
+
+class DataSettings(Settings):
+    path: str | None = None
+    """A benchmark's folder, or a folder of such folders (--data). Default: the Hub."""
+    images: str | None = None
+    """The folder of images, when they are not where the benchmark or your file leads one to expect."""
+    direct_answer: bool = False
+    """Ask A-OKVQA without its choices, and score it against the annotators' ten answers."""
+    question: Text | None = None
+    """The question for plain labelled photos, and for rows that have none (--question)."""
+    choices: tuple[Text, ...] = ()
+    """The choices for rows that have none. Default for labelled photos: their labels."""
+    columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
+    """Your file's name for a column, or null to read none. `choices` also takes a list of names."""
+    answer_format: AnswerFormat | None = None
+    """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
+    choice_separator: Annotated[str, Field(min_length=1)] | None = None
+    """What separates the choices within one cell. Default: the first of | newline ; , that the file uses."""
+    sheet: str | None = None
+    """The workbook's sheet to read. Default: the only one that holds problems."""
+    encoding: str | None = None
+    """Your file's encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252, whichever it is."""
+    skip_bad_rows: bool = False
+    """Leave out bad rows and count them, in place of refusing the file."""
+    val_share: Share = 0.1
+    """The share of images held out of training for validation, where the task has no split for that."""
+    test_share: Share = 0.1
+    """The share of images held out for `immo eval`, where your file has no split column."""
+    split_seed: int = 0
+    """Seeds those hold-outs and eval's --limit, so that runs with different `seed`s share one test set."""
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _are_written_as_text(cls, choices: Any) -> Any:
+        if not isinstance(choices, list | tuple):
+            raise ValueError("Write a list, such as [cat,dog].")
+        # YAML has already turned 1.10 into 1.1, and None or True out of what may have been words.
+        if any(choice is None or choice == "" or isinstance(choice, float | bool) for choice in choices):
+            raise ValueError("Put quotes around decimals, true, false and null, and leave no choice empty.")
+        return choices
+
+    @field_validator("columns")
+    @classmethod
+    def _only_choices_are_several(cls, columns: dict[str, Any]) -> dict[str, Any]:
+        for column, names in columns.items():
+            if column != "choices" and isinstance(names, tuple):
+                raise ValueError(f"The {column} is in one column. Give one name.")
+        return columns
+
+    @model_validator(mode="after")
+    def _leaves_something_to_train_on(self) -> Self:
+        if self.val_share + self.test_share >= 1:
+            raise ValueError("val_share and test_share must add up to less than 1.")
+        return self
+
+    @property
+    def hold_out(self) -> dict[str, Any]:
+        """The settings that decide which rows are kept from training."""
+        return self.model_dump(include={"split_seed", "test_share", "val_share"})
+
+    def column_names(self, column: Column) -> tuple[str, ...]:
+        names = self.columns.get(column) or ()
+        return (names,) if isinstance(names, str) else names

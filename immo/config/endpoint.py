@@ -1,0 +1,56 @@
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from immo.config.base import Settings
+
+# These change how fast or how long a member is asked, not what it says. A stopped run resumes across them.
+PACING = {"key_env", "concurrency", "timeout", "retries", "max_wait", "call_budget", "token_budget"}
+
+NOT_A_NAME = "Give the name of the key's variable in capitals, such as OPENAI_API_KEY, not the key."
+
+
+def is_variable_name(name: str) -> bool:
+    # Capitals only, because many keys (hf_..., gsk_...) are themselves valid identifiers.
+    return name.isidentifier() and name.isupper()
+
+
+class EndpointSettings(Settings):
+    url: str
+    """The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
+    key_env: str | None = None
+    """The environment variable that holds the key. The key itself is never a setting."""
+    dialect: Literal["openai", "vllm"] = "openai"
+    """With vllm, the server continues a started reply and keeps to the choices, as a local member does."""
+    extra_body: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Fields laid over every request. A null takes that field out."""
+    concurrency: PositiveInt = 8
+    """The most requests under way at once."""
+    timeout: PositiveFloat = 120
+    """Seconds that one request may take."""
+    retries: NonNegativeInt = 4
+    """Further tries after a time-out, a lost connection, a 429, a 5xx or an unreadable response."""
+    max_wait: PositiveFloat = 60
+    """The longest pause before a retry, in seconds. A longer Retry-After stops the run."""
+    call_budget: PositiveInt | None = None
+    """Stop the run rather than send more requests than this, retries included."""
+    token_budget: PositiveInt | None = None
+    """Stop the run once prompts and replies have used this many tokens."""
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_plain_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("The URL is stored in run folders, so it takes no login or query. Use key_env.")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("Write the URL in full, such as http://127.0.0.1:8000/v1.")
+        return url.rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("key_env")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and not is_variable_name(name):
+            raise ValueError(NOT_A_NAME)
+        return name

@@ -1,0 +1,119 @@
+from typing import Any, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from immo.config.base import Settings
+from immo.config.endpoint import EndpointSettings
+
+Stage = Literal["base", "sft", "ppo"]
+
+
+class LoraSettings(Settings):
+    rank: PositiveInt = 16
+    """The rank of each update."""
+    alpha: PositiveFloat = 32
+    """Updates are scaled by alpha / rank."""
+    targets: list[str] | None = None
+    """Names of the language model's linear layers. Default: its attention's query and value."""
+
+
+class BuildSettings(Settings):
+    family: Literal["llama", "blip2-opt", "blip2-t5", "blip-vqa", "smolvlm", "llava"]
+    """The transformers class that is built, with random weights."""
+    width: PositiveInt = 64
+    """The hidden size."""
+    layers: PositiveInt = 2
+    """Layers of the language model."""
+    heads: PositiveInt = 4
+    """Attention heads."""
+    image_size: PositiveInt = 32
+    """The side of the input image, in pixels."""
+    patch_size: PositiveInt = 16
+    """The side of a patch, in pixels."""
+    words: str = ""
+    """Words that get a token of their own. All other text is spelt in bytes."""
+    seed: int | None = None
+    """Seeds the weights. Default: the run's seed."""
+
+
+class MemberSettings(Settings):
+    kind: Literal["language", "painter", "designer", "clip", "simulator"] = "language"
+    """What `model` is: a language model, with or without vision, or one of the frozen makers."""
+    model: str | None = None
+    """A Hub name or a folder; with `endpoint`, the name that the server knows."""
+    build: BuildSettings | None = None
+    """Build a small model from a config, in place of `model`."""
+    endpoint: EndpointSettings | None = None
+    """Reach the model through an OpenAI-compatible server. Such a member is frozen."""
+    run: str | None = None
+    """Take a trained member from this run folder."""
+    member: str | None = None
+    """With `run`: which of its members. Default: the one of the same name."""
+    stage: Stage | None = None
+    """With `run`: which weights. Default: the latest."""
+    person: bool = False
+    """A person types the replies at the terminal."""
+    society: str | None = None
+    """The member is a whole society."""
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    """With `society` or `kind`: its settings."""
+    cast: dict[str, str | list[str]] = {}  # noqa: RUF012
+    """With `society`: its cast."""
+
+    lora: LoraSettings | None = LoraSettings()
+    """The adapter that training adds. With null, all weights train."""
+    train_vision: bool = False
+    """With `lora: null`, train the vision layers too. Their features are then never cached."""
+    max_new_tokens: PositiveInt = 32
+    """The longest reply, where the society sets no limit of its own."""
+    max_prompt_tokens: PositiveInt = 2048
+    """A longer prompt loses its oldest context. The model's own limit also applies."""
+    image_size: PositiveInt | None = None
+    """The image's side in pixels, for models that allow a choice. Default: the model's own."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is bfloat16 for LoRA on CUDA, otherwise float32. A CPU without bfloat16 uses float32 for it."""
+    quantize: Literal[4, 8] | None = None
+    """Hold the language model's frozen weights in this many bits, through bitsandbytes."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    chat_format: Literal["auto", "vicuna", "plain"] = "auto"
+    """auto takes the tokenizer's template; without one, Vicuna's for Vicuna and a plain one for others."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    batch_size: PositiveInt = 32
+    """The most replies generated together."""
+    kv_cache_mb: int = 1024
+    """Memory for prompt prefixes kept between calls. 0 turns the reuse off."""
+    feature_cache_mb: int = 512
+    """Memory for image features. 0 turns the cache off, on disk too."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        sources = [name for name in ("model", "build", "run", "person", "society") if getattr(self, name)]
+        if len(sources) != 1:
+            raise ValueError(f"Give exactly one of model, build, run, person or society; found {sources}.")
+        if self.kind != "language" and not self.model:
+            raise ValueError(f"A {self.kind} needs `model`.")
+        if self.endpoint and self.kind not in ("language", "painter"):
+            raise ValueError(f"A {self.kind} cannot be an endpoint. Remove `endpoint`.")
+        if self.endpoint and not self.model:
+            raise ValueError("An endpoint needs `model`: the name that the server knows.")
+        if self.quantize and (self.lora is None or self.build):
+            raise ValueError(
+                "`quantize` needs a pretrained `model` and `lora`: quantized weights are frozen."
+            )
+        if self.train_vision and self.lora is not None:
+            raise ValueError("`train_vision` needs `lora: null`.")
+        return self
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind == "language" and bool(self.build or (self.model and not self.endpoint))
+
+    @property
+    def label(self) -> str:
+        if self.build:
+            return f"a {self.build.width}-wide {self.build.family} built from a config"
+        return self.model or self.society or self.run or "a person"

@@ -1,0 +1,53 @@
+"""The whole configuration."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from immo.config.base import Settings
+from immo.config.data import DataSettings
+from immo.config.evaluation import EvalSettings
+from immo.config.members import MemberSettings
+from immo.config.training import CheckpointSettings, PpoSettings, PrepSettings, SftSettings
+from immo.utils.errors import unknown
+from immo.utils.yaml_files import dump_yaml
+
+
+class Config(Settings):
+    version: Literal[1] = 1
+    """The format of this file."""
+    seed: int = 0
+    """Seeds sampling, shuffling, splits and new weights."""
+    members: dict[str, MemberSettings] = {}  # noqa: RUF012
+    """Who can speak, by name."""
+    society: str = "monologue"
+    """A built-in society, or your own `file.py:function`."""
+    societies: dict[str, dict[str, Any]] = {}  # noqa: RUF012
+    """Each society's settings, under its name."""
+    cast: dict[str, str | list[str]] = {}  # noqa: RUF012
+    """Role to member(s). Other roles go to the member of their name, else to `observer` or `reasoner`."""
+    data: DataSettings = DataSettings()
+    prep: PrepSettings = PrepSettings()
+    sft: SftSettings = SftSettings()
+    ppo: PpoSettings = PpoSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: str | None = None
+    """Also send metrics to this wandb project."""
+
+    @model_validator(mode="after")
+    def _names_are_members(self) -> Self:
+        for name in self.members:
+            if not name.replace("-", "").replace("_", "").isalnum():
+                raise ValueError(f"The member name {name!r} may hold only letters, digits, - and _.")
+        named = [*(self.sft.members or ()), *(self.ppo.members or ())]
+        for cast in (self.cast, *(member.cast for member in self.members.values())):
+            for entry in cast.values():
+                named += [entry] if isinstance(entry, str) else entry
+        for name in named:
+            if name not in self.members:
+                raise ValueError(unknown("member", name, self.members))
+        return self
+
+    def to_yaml(self) -> str:
+        return dump_yaml(self.model_dump(mode="json"))

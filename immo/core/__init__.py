@@ -1,0 +1,1 @@
+"""The vocabulary: problems, messages, turns, episodes and images."""

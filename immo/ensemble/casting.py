@@ -1,0 +1,43 @@
+"""A society with the config's settings and cast, and the members who may play in it."""
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from immo.config.members import MemberSettings
+from immo.ensemble.setup import Setup
+from immo.runtime import Cast, Society
+from immo.societies.catalog import BUILT_IN, find_society
+from immo.utils.plugins import names_a_file
+from immo.utils.terminal import say
+
+
+def cast_society(setup: Setup, name: str, settings: Mapping[str, Any], cast: Cast) -> Society:
+    function = find_society(setup.require_trusted(name))
+    short_name = function.__name__ if names_a_file(name) else name
+    return Society(function, {**setup.config.societies.get(short_name, {}), **settings}, cast, short_name)
+
+
+def members_of(setup: Setup, society: Society, within: tuple[str, ...] = ()) -> list[str]:
+    """Every member who may speak, also inside members that are societies. Loads no model."""
+    members = setup.config.members
+    named = (name for role in society.roles for name in society.candidates(role, members))
+    found = [name for name in named if name in members and name not in within]
+    for name in tuple(found):
+        if inner := nested_society(setup, members[name]):
+            found += members_of(setup, inner, (*within, name))
+    return list(dict.fromkeys(found))
+
+
+def nested_society(setup: Setup, member: MemberSettings) -> Society | None:
+    return cast_society(setup, member.society, member.settings, member.cast) if member.society else None
+
+
+@cache
+def warn_of_misspelt_role(role: str, roles: tuple[str, ...]) -> None:
+    """Once, and no refusal: one cast serves every society that a config is used with."""
+    known = {name for function in BUILT_IN.values() for name in inspect.signature(function).parameters}
+    if role not in {*known, *roles} and (nearest := difflib.get_close_matches(role, roles, n=1)):
+        say(f"Warning: cast.{role} is no role of this society. Did you mean {nearest[0]!r}?", "yellow")

@@ -1,0 +1,93 @@
+"""A setup's members, each loaded when it first speaks."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from immo.config.members import Stage
+from immo.config.schema import Config
+from immo.core.episode import Agent, Episode, Problem
+from immo.ensemble.casting import cast_society, nested_society, warn_of_misspelt_role
+from immo.ensemble.setup import Setup, resolve_setup
+from immo.runtime import Job, Runtime, Society
+
+
+@dataclass
+class Ensemble:
+    """agents: those loaded, or put there.
+
+    reproducible: each `play` starts from empty KV caches, so that no bit of it depends on an earlier one.
+    """
+
+    setup: Setup
+    agents: dict[str, Agent | Society] = field(default_factory=dict)
+    reproducible: bool = False
+
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.config.members or name in self.agents
+
+    def __getitem__(self, name: str) -> Agent | Society:
+        if name not in self.agents:
+            self.agents[name] = self._load(name)
+        return self.agents[name]
+
+    def society(self, name: str | None = None, **settings: Any) -> Society:
+        """The named society, or the configured one, with the config's settings and cast."""
+        society = cast_society(self.setup, name or self.config.society, settings, self.config.cast)
+        for role in society.cast:
+            warn_of_misspelt_role(role.partition("/")[0], society.roles)
+        return society
+
+    def job(self, society: Society, problem: Problem, id: str = "0", **fields: Any) -> Job:
+        """An episode as eval plays it. `fields` replace any of its settings that they do not leave None."""
+        given = {name: value for name, value in fields.items() if value is not None}
+        return Job(
+            society, problem, id, **{"seed": self.config.seed, "choose": self.config.eval.choose, **given}
+        )
+
+    def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
+        for agent in self.agents.values() if self.reproducible else ():
+            if hasattr(agent, "prefixes"):
+                agent.prefixes.clear()
+        return Runtime(self).run(jobs, width)
+
+    def unload(self, name: str) -> None:
+        self.agents.pop(name, None)
+        gc.collect()
+
+    def _load(self, name: str) -> Agent | Society:
+        """Each kind is imported only if it speaks, since torch and the openai client take seconds."""
+        member, weights, seed = self.setup.resolve(name)
+        if society := nested_society(self.setup, member):
+            return society
+        if member.kind != "language":
+            from immo.agents.makers import MAKERS
+
+            return MAKERS[member.kind](name, member, seed)
+        if member.person:
+            from immo.agents.person import PersonAgent
+
+            return PersonAgent()
+        if member.endpoint:
+            from immo.agents.endpoint.agent import EndpointAgent
+
+            return EndpointAgent(member)
+        from immo.agents.local import LocalAgent
+
+        return LocalAgent(name, member, weights, seed)
+
+
+def open_ensemble(
+    config: str | Path | None = None,
+    run: str | Path | None = None,
+    stage: Stage | None = None,
+    **options: Any,
+) -> Ensemble:
+    """Takes the arguments of `resolve_setup`."""
+    return Ensemble(resolve_setup(config, run, stage, **options))

@@ -1,0 +1,100 @@
+"""Which config and which weights a command means, and what in them may be trusted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from immo.config.loading import Values, flatten, merge, parse_overrides, read_values, validate
+from immo.config.members import MemberSettings, Stage
+from immo.config.schema import Config
+from immo.runs.folder import Run
+from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import names_a_file
+from immo.utils.terminal import say
+
+DEFAULT_PRESET = "small"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """distrusted: code and addresses that only a run folder names."""
+
+    config: Config
+    weights: Mapping[str, Path] = field(default_factory=dict)
+    run: Run | None = None
+    stage: Stage = "base"
+    distrusted: frozenset[str] = frozenset()
+    trust: bool = False
+
+    def require_trusted(self, value: str) -> str:
+        if value in self.distrusted:
+            raise UserError(
+                f"The run folder asks to run or contact {value!r}. If you trust the folder, add --trust."
+            )
+        return value
+
+    def resolve(self, name: str) -> tuple[MemberSettings, Path | None, int]:
+        """A member's settings, trained weights and seed, following `run:` to the run that trained it."""
+        if name not in self.config.members:
+            raise UserError(f"{unknown('member', name, self.config.members)} Add it under `members`.")
+        member = self.config.members[name]
+        if member.run:
+            source = resolve_setup(run=member.run, stage=member.stage, trust=self.trust)
+            origin = member.member or name
+            if origin in source.config.members and source.config.members[origin].run:
+                raise UserError(f"{member.run} took {origin} from another run. Name that run itself.")
+            settings, weights, seed = source.resolve(origin)
+            return settings, self.weights.get(name, weights), seed
+        for value in _risks(member.model_dump()):
+            self.require_trusted(value)
+        return member, self.weights.get(name), self.config.seed
+
+
+def resolve_setup(
+    config: str | Path | None = None,
+    run: str | Path | None = None,
+    stage: Stage | None = None,
+    *,
+    cast: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    changes: Values | None = None,
+    trust: bool = False,
+) -> Setup:
+    """From a config or a run. A `cast` file, then `changes`, then `overrides` are laid over its values."""
+    if config and run:
+        raise UserError("Give --config or --run, not both. --set and --cast change a run's settings.")
+    if stage not in (None, "base") and not run:
+        raise UserError(f"--stage {stage} needs the run that holds those weights. Add --run RUN.")
+    given = merge(merge(read_values(cast) if cast else {}, changes or {}), parse_overrides(overrides))
+    if not run:
+        return Setup(validate(merge(read_values(config or DEFAULT_PRESET), given)), trust=trust)
+
+    folder = Run.open(run)
+    stored = folder.config
+    merged = validate(merge(stored.model_dump(), given))
+    stage = stage or folder.latest_stage()
+    weights = {
+        name: path
+        for name, path in folder.weights(stage).items()
+        if name in stored.members and same_base(stored.members[name], merged.members[name])
+    }
+    for name in folder.weights(stage).keys() - weights.keys():
+        say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
+    distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, flatten(given).values()))
+    return Setup(merged, weights, folder, stage, frozenset(distrusted), trust)
+
+
+def same_base(a: MemberSettings, b: MemberSettings) -> bool:
+    return (a.model, a.build, a.run, a.is_local) == (b.model, b.build, b.run, b.is_local)
+
+
+def _risks(values: Mapping[str, Any]) -> set[str]:
+    flat = flatten(values)
+    risks = set()
+    for key, value in flat.items():
+        if isinstance(value, str) and (names_a_file(value) or key.endswith("endpoint.url")):
+            risks.add(value)
+        elif key.endswith("trust_remote_code") and value:
+            risks.add(str(flat.get(key.removesuffix("trust_remote_code") + "model")))
+    return risks

@@ -1,0 +1,57 @@
+"""What decides an eval's transcripts, and so which folder is its own."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from immo.ensemble import Ensemble
+from immo.ensemble.casting import members_of
+from immo.ensemble.identity import member_identity
+from immo.evaluation.folder import EvalFolder
+from immo.evaluation.problems import digest, problem_digests
+from immo.runtime import Society
+from immo.societies.catalog import BUILT_IN, REVISIONS
+from immo.tasks import Task
+from immo.utils.files import Record, files_digest
+
+EVALS_WITHOUT_A_RUN = Path("runs/evals")
+
+
+def eval_settings(
+    ensemble: Ensemble, society: Society, problems: Mapping[str, str], swap_images: bool
+) -> Record:
+    """Only evals that agree on these may share a folder. Loads no model."""
+    setup, config = ensemble.setup, ensemble.config
+    idle_teacher = {config.prep.teacher} - set(members_of(setup, society))
+    built_in = BUILT_IN.get(society.name) is society.function
+    source = Path(society.function.__code__.co_filename)
+    settings = {
+        "society": society.name,
+        "source": REVISIONS[society.name] if built_in else files_digest([source]),
+        "settings": {key: repr(value) for key, value in society.settings.items()},
+        "cast": dict(society.cast),
+        "members": {
+            name: member_identity(setup, name) for name in config.members if name not in idle_teacher
+        },
+        "seed": config.seed,
+        "choose": config.eval.choose,
+        "swap_images": swap_images,
+        "problems": digest(problems),
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def eval_folder(ensemble: Ensemble, task: Task, society: Society, *, swap_images: bool = False) -> Path:
+    """A folder of its own for each choice of weights, data and settings: in the run, if there is one."""
+    setup, settings = (
+        ensemble.setup,
+        eval_settings(ensemble, society, problem_digests(task.examples), swap_images),
+    )
+    words = [Path(task.name).stem[:40], task.split, society.name, setup.stage, "swapped" * swap_images]
+    stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, words)))
+    parent = setup.run.evals if setup.run else EVALS_WITHOUT_A_RUN
+    # An earlier release may have given the same eval another digest.
+    begun = (file.parent for file in sorted(parent.glob(f"{stem}-*/eval.json")))
+    same = (folder for folder in begun if not EvalFolder(folder).differences(settings))
+    return next(same, parent / f"{stem}-{digest(settings)[:8]}")

@@ -1,0 +1,1 @@
+"""Tensors: loading, families, rendering, sampling, scoring and caches."""

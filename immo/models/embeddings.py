@@ -1,0 +1,61 @@
+"""Sentence embeddings and named entities: small frozen models that measure what a society says."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModel, AutoModelForTokenClassification, AutoTokenizer, pipeline
+
+from immo.utils.errors import UserError
+
+# Sentence-BERT models are trained on texts of at most this length, whatever their encoder allows.
+_MAX_SENTENCE_TOKENS = 256
+
+
+class Embedder:
+    """Sentence-BERT's recipe: the mean of the token states, scaled to length 1."""
+
+    def __init__(self, model: str) -> None:
+        self._tokenizer, self._model = _load(AutoModel, model)
+
+    @torch.inference_mode()
+    def __call__(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        limit = min(_MAX_SENTENCE_TOKENS, self._tokenizer.model_max_length)
+        batch = self._tokenizer(
+            list(texts), padding=True, truncation=True, max_length=limit, return_tensors="pt"
+        )
+        states = self._model(**batch).last_hidden_state
+        summed = (states * batch["attention_mask"].unsqueeze(-1)).sum(dim=1)
+        return torch.nn.functional.normalize(summed, dim=-1).numpy()
+
+
+def named_entities(text: str, model: str) -> list[str]:
+    """Each name once, in the text's own spelling and order. A long text is read in overlapping windows."""
+    if not text.strip():
+        return []
+    tokenizer, tagger = _load(AutoModelForTokenClassification, model)
+    find = pipeline(
+        "token-classification",
+        model=tagger,
+        tokenizer=tokenizer,
+        device="cpu",
+        aggregation_strategy="first",
+        stride=tokenizer.model_max_length // 4,
+    )
+    return list(dict.fromkeys(text[entity["start"] : entity["end"]] for entity in find(text)))
+
+
+@cache
+def _load(auto_class: Any, name: str) -> tuple[Any, Any]:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = auto_class.from_pretrained(name, dtype=torch.float32).eval()
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"Cannot load {name}: {cause} Check the name, or give a folder.") from error
+    positions = getattr(model.config, "max_position_embeddings", 512)
+    tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
+    return tokenizer, model

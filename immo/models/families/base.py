@@ -1,0 +1,205 @@
+import inspect
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from jinja2 import TemplateError
+from PIL import Image
+from torch import Tensor, nn
+
+from immo.config.members import MemberSettings
+from immo.core.episode import Message
+
+# Vicuna was tuned with this sentence in front of every conversation.
+_VICUNA_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+_QUERY_AND_VALUE = {"q_proj", "v_proj", "q", "v", "query", "value", "c_attn", "query_key_value", "qkv_proj"}
+
+
+class Family:
+    """A text-only causal language model. Vision families override what differs."""
+
+    loader: ClassVar[str] = "AutoModelForCausalLM"
+    vision_modules: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
+        self.model = model
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.settings = settings
+        self.text_config = model.config.get_text_config()
+        self.image_token_id: int | None = getattr(model.config, "image_token_id", None)
+
+    @property
+    def language_model(self) -> Any:
+        """The module that maps embeddings to logits."""
+        return self.model
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.language_model.get_input_embeddings().weight.device)
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.text_config, "max_position_embeddings", None)
+
+    @cached_property
+    def has_kv_cache(self) -> bool:
+        """False for recurrent and hybrid models, whose state cannot be cut at a prefix."""
+        kinds = set(getattr(self.text_config, "layer_types", None) or ())
+        arguments = inspect.signature(self.language_model.forward).parameters
+        return {"cache", "position_ids"} <= arguments.keys() and kinds <= {
+            "full_attention",
+            "sliding_attention",
+        }
+
+    @classmethod
+    def is_vision(cls, name: str) -> bool:
+        return any(name == module or name.startswith(f"{module}.") for module in cls.vision_modules)
+
+    @classmethod
+    def linear_layers(cls, model: Any) -> list[str]:
+        """The paths of the language model's linear layers, without its head."""
+        return [
+            path.removesuffix(".base_layer")
+            for path, module in model.named_modules()
+            if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+            and module is not model.get_output_embeddings()
+            and not cls.is_vision(path)
+            and ".lora_" not in path
+        ]
+
+    @classmethod
+    def lora_targets(cls, model: Any, names: Sequence[str] | None) -> list[str]:
+        """Full paths, so that a vision layer of the same name is never adapted."""
+        linear = cls.linear_layers(model)
+        named = [path for path in linear if path.rpartition(".")[2] in (names or _QUERY_AND_VALUE)]
+        return named if named or names else linear
+
+    # Rendering
+
+    @cached_property
+    def chat_format(self) -> str:
+        if self.settings.chat_format != "auto":
+            return self.settings.chat_format
+        if self.processor.chat_template:
+            return "template"
+        return "vicuna" if "vicuna" in (self.settings.model or "").lower() else "plain"
+
+    def render(self, messages: Sequence[Message], has_image: bool) -> str:
+        """The conversation, up to where the reply begins."""
+        if self.chat_format == "template":
+            try:
+                return self._apply_template(messages, has_image)
+            except TemplateError:
+                return self._apply_template(_without_system(messages), has_image)
+        end, vicuna = self.tokenizer.eos_token, self.chat_format == "vicuna"
+        forms = (
+            {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}" + end}
+            if vicuna
+            else {"system": "{}\n", "user": "User: {}\n", "assistant": "Assistant: {}" + end + "\n"}
+        )
+        said = "".join(forms[message.speaker].format(message.text) for message in messages)
+        return f"{_VICUNA_SYSTEM} {said}ASSISTANT:" if vicuna else f"{said}Assistant:"
+
+    @property
+    def caption_prompt(self) -> str | None:
+        """The whole prompt for a caption, for a model that cannot follow a society's request for one."""
+        return None
+
+    def frame(self, ids: list[int], has_image: bool) -> list[int]:
+        """Add what surrounds the rendered text. A template writes its own special tokens."""
+        return ids if self.chat_format == "template" else self._special_tokens[0] + ids
+
+    @cached_property
+    def end_id(self) -> int:
+        """The token that closes a reply."""
+        if self.chat_format == "template":
+            probe = [Message("user", "a"), Message("assistant", "zq"), Message("user", "a")]
+            after = self.tokenizer.encode(self.render(probe, False).split("zq")[-1], add_special_tokens=False)
+            for token in after[:2]:
+                if token in self.tokenizer.added_tokens_decoder:
+                    return int(token)
+        return int(self.tokenizer.eos_token_id)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        listed = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
+        return frozenset({self.end_id, *(listed if isinstance(listed, list) else [listed])} - {None})
+
+    @cached_property
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        bare, whole = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.encode("a")
+        at = whole.index(bare[0])
+        return whole[:at], whole[at + len(bare) :]
+
+    def _apply_template(self, messages: Sequence[Message], has_image: bool) -> str:
+        chat = [{"role": message.speaker, "content": message.text} for message in messages]
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+
+    # Images
+
+    def pixels(self, picture: Image.Image) -> Tensor:
+        values: Tensor = self.processor.image_processor([picture], return_tensors="pt")["pixel_values"][0]
+        return values
+
+    def encode_images(self, pixels_BCHW: Tensor) -> Tensor:
+        """Features [batch, image tokens, width]."""
+        return torch.stack(list(self.model.get_image_features(pixels_BCHW).pooler_output))
+
+    # The forward pass
+
+    def embed(self, ids_BT: Tensor, features: Sequence[Tensor | None]) -> Tensor:
+        """Each row's features replace its first image placeholders. Later ones can only be sampled text."""
+        table = self.language_model.get_input_embeddings()
+        present = [feature for feature in features if feature is not None]
+        if not present:
+            return torch.as_tensor(table(ids_BT))
+        counts_B1 = torch.tensor([[0 if f is None else len(f)] for f in features], device=ids_BT.device)
+        assert self.image_token_id is not None
+        is_image_BT = ids_BT.eq(self.image_token_id)
+        is_image_BT &= is_image_BT.cumsum(1) <= counts_B1
+        features_ND = torch.cat(present)
+        if is_image_BT.sum() != len(features_ND):
+            raise RuntimeError("A prompt has too few image placeholders, so its image would be ignored.")
+        embeds_BTD: Tensor = table(ids_BT.masked_fill(is_image_BT, 0))
+        return embeds_BTD.masked_scatter(is_image_BT[..., None], features_ND.to(embeds_BTD))
+
+    def forward(self, at: tuple[Any, Any], **inputs: Any) -> tuple[Tensor, Tensor]:
+        """Hidden states and logits at the (rows, positions) `at`, and nowhere else.
+
+        The states are picked on their way into the head, so what a model does around its head still holds.
+        """
+        picked: list[Tensor] = []
+
+        def pick(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor]:
+            picked.append(arguments[0][at])
+            return (picked[0][None],)
+
+        with self.language_model.get_output_embeddings().register_forward_pre_hook(pick):
+            logits_1NV = self.language_model(use_cache="cache" in inputs, **inputs).logits
+        return picked[0], logits_1NV[0].float()
+
+
+class EncoderDecoder(Family):
+    """The prompt goes to an encoder, and the reply is the decoder's alone."""
+
+    @property
+    def decoder_start_id(self) -> int:
+        return int(self.text_config.decoder_start_token_id)
+
+    def encode(self, ids_BT: Tensor, mask_BT: Tensor, features: Sequence[Tensor | None]) -> Tensor:
+        encoder = self.language_model.get_encoder()
+        return torch.as_tensor(encoder(inputs_embeds=self.embed(ids_BT, features), attention_mask=mask_BT)[0])
+
+    def decoder_inputs(self, ids_BT: Tensor, encoded_BSD: Tensor, mask_BS: Tensor) -> dict[str, Any]:
+        return {"decoder_input_ids": ids_BT, "encoder_outputs": (encoded_BSD,), "attention_mask": mask_BS}
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    system = [message.text for message in messages if message.speaker == "system"]
+    first, *rest = (message for message in messages if message.speaker != "system")
+    return [Message(first.speaker, "\n\n".join([*system, first.text])), *rest]

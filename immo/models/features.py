@@ -1,0 +1,125 @@
+"""Each image is encoded once: its features are kept in memory and on disk."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from cachetools import LRUCache
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from immo.core.episode import ImageRef
+from immo.core.images import image_digest, open_image
+from immo.models.families import Family
+from immo.utils.files import write_atomically
+
+_VERSION = 1
+_DISK_BYTES = 20 * 2**30
+_GPU_BATCH = 16
+
+
+@dataclass(frozen=True, slots=True)
+class HashedImage:
+    """An image, known by its content."""
+
+    digest: str
+    image: ImageRef
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "immo"
+    return Path(os.environ.get("IMMO_CACHE") or default)
+
+
+class FeatureCache:
+    """Where the vision layers train, only the preprocessed pixels are kept."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._frozen = not family.settings.train_vision
+        self._memory: LRUCache[str, Tensor] = LRUCache(
+            max(family.settings.feature_cache_mb, 0) * 2**20, lambda tensor: tensor.nbytes
+        )
+        self._on_disk = self._frozen and family.settings.feature_cache_mb > 0
+
+    def check(self, image: ImageRef) -> HashedImage:
+        """Raises for an unreadable image now, so that it cannot fail a whole batch later."""
+        hashed = HashedImage(image_digest(image), image)
+        if self._stored(hashed) is None:
+            open_image(image) if self._frozen else self._pixels(hashed)
+        return hashed
+
+    def of(self, images: Sequence[HashedImage | None]) -> list[Tensor | None]:
+        distinct = {hashed.digest: hashed for hashed in images if hashed}
+        found = {
+            digest: self._stored(hashed) if self._frozen else None for digest, hashed in distinct.items()
+        }
+        missing = [hashed for digest, hashed in distinct.items() if found[digest] is None]
+        # One at a time costs a CPU nothing, and makes stored features the same whatever came with them.
+        size = len(missing) if not self._frozen else 1 if self._family.device.type == "cpu" else _GPU_BATCH
+        for start in range(0, len(missing), size or 1):
+            batch = missing[start : start + size]
+            pixels_BCHW = torch.stack([self._pixels(hashed) for hashed in batch])
+            features_BND = self._family.encode_images(
+                pixels_BCHW.to(self._family.device, self._family.model.dtype)
+            )
+            for hashed, features_ND in zip(batch, features_BND.unbind(), strict=True):
+                found[hashed.digest] = features_ND
+                if self._frozen:
+                    self._store(hashed, features_ND.detach().to("cpu", copy=True))
+        placed = {digest: f.to(self._family.device) for digest, f in found.items() if f is not None}
+        return [placed[hashed.digest] if hashed else None for hashed in images]
+
+    def _pixels(self, hashed: HashedImage) -> Tensor:
+        pixels = None if self._frozen else self._memory.get(hashed.digest)
+        if pixels is None:
+            pixels = self._family.pixels(open_image(hashed.image))
+            if not self._frozen:
+                self._remember(hashed, pixels)
+        return pixels
+
+    def _stored(self, hashed: HashedImage) -> Tensor | None:
+        stored = self._memory.get(hashed.digest)
+        if stored is None and self._on_disk:
+            with contextlib.suppress(OSError, SafetensorError, KeyError):
+                stored = load((self._folder / hashed.digest).read_bytes())["features"]
+                self._remember(hashed, stored)
+        return stored
+
+    def _remember(self, hashed: HashedImage, tensor: Tensor) -> None:
+        if tensor.nbytes <= self._memory.maxsize:
+            self._memory[hashed.digest] = tensor
+
+    def _store(self, hashed: HashedImage, features_ND: Tensor) -> None:
+        self._remember(hashed, features_ND)
+        if self._on_disk:
+            with contextlib.suppress(OSError):  # A full or read-only disk only costs time.
+                write_atomically(self._folder / hashed.digest, save({"features": features_ND.contiguous()}))
+
+    @cached_property
+    def _folder(self) -> Path:
+        family = self._family
+        recipe = (family.processor.image_processor.to_json_string(), family.settings.image_size)
+        identity = hashlib.sha256(repr((_VERSION, recipe, family.device.type, family.model.dtype)).encode())
+        for name, parameter in family.model.named_parameters():
+            if family.is_vision(name):
+                identity.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        root = cache_folder() / "features"
+        with contextlib.suppress(OSError):
+            _prune(root)
+        return root / identity.hexdigest()[:24]
+
+
+def _prune(root: Path) -> None:
+    newest_first = sorted(((file.stat(), file) for file in root.glob("*/*")), key=lambda f: -f[0].st_mtime)
+    total = 0
+    for status, file in newest_first:
+        total += status.st_size
+        if total > _DISK_BYTES:
+            file.unlink(missing_ok=True)

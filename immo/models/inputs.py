@@ -1,0 +1,58 @@
+"""What sampling and scoring both feed to a model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from immo.models.features import HashedImage
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """Token ids, and the image that their placeholders stand for."""
+
+    ids: tuple[int, ...]
+    image: HashedImage | None = None
+
+    def key(self, image_token_id: int | None) -> tuple[int, ...]:
+        """The ids with the image's identity in its first placeholder: equal prefixes have equal states."""
+        if not self.image or image_token_id not in self.ids:
+            return self.ids
+        at = self.ids.index(image_token_id)
+        return (*self.ids[:at], -int(self.image.digest, 16), *self.ids[at + 1 :])
+
+
+def common_length(keys: Sequence[tuple[int, ...]]) -> int:
+    return len(os.path.commonprefix(keys))  # noqa: RUF071
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Right-padded ids, and a mask that comes from the lengths: the pad token may be the end token."""
+    width = max(map(len, rows))
+    ids_BT = torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=device)
+    lengths_B1 = torch.tensor([[len(row)] for row in rows], device=device)
+    return ids_BT, torch.arange(width, device=device) < lengths_B1
+
+
+def restricted_logprobs(
+    logits_NV: Tensor, temperatures: Sequence[float], allowed: Sequence[Sequence[int]]
+) -> Tensor:
+    """The distribution that is sampled from, and therefore the one that is scored. Greedy counts as 1."""
+    if any(temperature not in (0.0, 1.0) for temperature in temperatures):
+        logits_NV = logits_NV / torch.tensor([[t or 1.0] for t in temperatures], device=logits_NV.device)
+    pairs = [(row, token) for row, tokens in enumerate(allowed) for token in tokens]
+    if pairs:
+        rows, tokens = map(list, zip(*pairs, strict=True))
+        banned_NV = torch.zeros_like(logits_NV, dtype=torch.bool)
+        banned_NV[sorted(set(rows))] = True
+        banned_NV[rows, tokens] = False
+        logits_NV = logits_NV.masked_fill(banned_NV, -torch.inf)
+    return logits_NV.log_softmax(-1)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    words = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in words or "allocate memory" in words

@@ -1,0 +1,145 @@
+"""From a member's settings to a model on its device."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from huggingface_hub.utils.tqdm import enable_progress_bars
+from torch import nn
+
+from immo.config.members import MemberSettings
+from immo.models.attention import attend_without_repeating
+from immo.models.building import build
+from immo.models.cpu_linear import speed_up_frozen_linears
+from immo.models.families import Family, family_of
+from immo.utils.errors import UserError, import_extra
+from immo.utils.terminal import say
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted in ("auto", "cuda") and torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    if wanted == "auto":
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=wanted).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"The device {wanted!r} is not available here. Set `device: auto`.") from error
+
+
+def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) -> torch.dtype:
+    if settings.dtype == "auto":
+        # Weights that train stay in float32: in bfloat16, small updates round to nothing.
+        halved = device.type == "cuda" and settings.lora is not None and torch.cuda.is_bf16_supported()
+        return torch.bfloat16 if halved else torch.float32
+    if settings.dtype == "float16" and config.get_text_config().model_type == "t5":
+        raise UserError(
+            f"{settings.label} gives NaN in float16, as all T5 models do. Use bfloat16 or float32."
+        )
+    if settings.dtype == "bfloat16" and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
+        return torch.float32
+    dtype: torch.dtype = getattr(torch, settings.dtype)
+    return dtype
+
+
+def read_config(source: str, settings: MemberSettings) -> Any:
+    with _explained(source):
+        return hf.AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+
+
+def load_family(settings: MemberSettings, seed: int, full_weights: Path | None = None) -> Family:
+    """Without `lora`, the weights that train are left unfrozen."""
+    hf.logging.set_verbosity_error()
+    # A download keeps its bar; those for reading and writing weights would only litter a monologue.
+    hf.logging.disable_progress_bar()
+    enable_progress_bars()
+    device = choose_device(settings.device)
+    if settings.build and not full_weights:
+        model, processor = build(settings.build, seed if settings.build.seed is None else settings.build.seed)
+        model.to(device, choose_dtype(settings, model.config, device))
+    else:
+        model, processor = _pretrained(
+            str(full_weights or settings.model), settings, device, bool(full_weights)
+        )
+    family = family_of(model.config)(model, processor, settings)
+
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(
+            settings.lora is None and (settings.train_vision or not family.is_vision(name))
+        )
+    _zero_dropout(model)
+    for module in model.modules():
+        # On its first use without gradients, a 4-bit layer would repack itself into a form that has none.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    # Sampling is ours, so inherited top_k, penalties and the like go. Vicuna's would also fail to save.
+    family.end_ids  # noqa: B018
+    if hasattr(model, "generation_config"):
+        start = getattr(model.generation_config, "decoder_start_token_id", None)
+        model.generation_config = hf.GenerationConfig(
+            eos_token_id=sorted(family.end_ids), pad_token_id=family.end_id, decoder_start_token_id=start
+        )
+    if settings.gradient_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # Only the reentrant kind needs that.
+    if device.type == "cpu":
+        attend_without_repeating(family.text_config)
+        speed_up_frozen_linears(model)
+    model.eval()
+    return family
+
+
+def _pretrained(
+    source: str, settings: MemberSettings, device: torch.device, trained: bool
+) -> tuple[Any, Any]:
+    config = read_config(source, settings)
+    family = family_of(config)
+    options: dict[str, Any] = {"dtype": choose_dtype(settings, config, device), "device_map": {"": device}}
+    if trained:
+        options["use_safetensors"] = True
+    if settings.quantize:
+        import_extra("bitsandbytes", "quantize")
+        # It would remark on a cast at every 8-bit product.
+        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+        options["quantization_config"] = hf.BitsAndBytesConfig(
+            load_in_4bit=settings.quantize == 4,
+            load_in_8bit=settings.quantize == 8,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=options["dtype"],
+            llm_int8_skip_modules=[*family.vision_modules, "lm_head"],
+        )
+    reader = hf.AutoProcessor if family.vision_modules else hf.AutoTokenizer
+    trust = {"trust_remote_code": settings.trust_remote_code}
+    with _explained(source):
+        loader = getattr(hf, family.loader)
+        model, report = loader.from_pretrained(source, output_loading_info=True, **options, **trust)
+        if missing := sorted(report["missing_keys"]):
+            say(f"Warning: {source} lacks {len(missing)} weights, such as {missing[0]}. They are random.")
+        return model, reader.from_pretrained(source, **trust)
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"Cannot load the model {source}: {cause} Check its name and your access to huggingface.co, "
+            "or download it and set the member's `model` to that folder."
+        ) from error
+
+
+def _zero_dropout(model: nn.Module) -> None:
+    """Also the plain floats with which OPT and T5 call functional dropout."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if isinstance(value, float) and "drop" in name:
+                setattr(module, name, 0.0)

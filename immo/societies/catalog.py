@@ -1,0 +1,47 @@
+"""The built-in societies, by the names that users type."""
+
+from immo.runtime import SocietyFunction
+from immo.societies.artist import artist
+from immo.societies.artist_critic import artist_critic
+from immo.societies.blind import blind
+from immo.societies.caption import caption
+from immo.societies.caption_only import caption_only
+from immo.societies.debate import debate
+from immo.societies.economy import economy
+from immo.societies.explore import explore
+from immo.societies.mindstorm import mindstorm
+from immo.societies.monologue import monologue
+from immo.societies.observer_alone import observer_alone
+from immo.societies.recall import recall
+from immo.societies.role_play import role_play
+from immo.societies.sculpt import sculpt
+from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import load_function, names_a_file
+
+BUILT_IN: dict[str, SocietyFunction] = {
+    "artist": artist,
+    "artist-critic": artist_critic,
+    "blind": blind,
+    "caption": caption,
+    "caption-only": caption_only,
+    "debate": debate,
+    "economy": economy,
+    "explore": explore,
+    "mindstorm": mindstorm,
+    "monologue": monologue,
+    "observer-alone": observer_alone,
+    "recall": recall,
+    "role-play": role_play,
+    "sculpt": sculpt,
+}
+
+# Raise a society's revision when the same settings give other prompts, so that no earlier eval resumes.
+REVISIONS = dict.fromkeys(BUILT_IN, 1)
+
+
+def find_society(name: str) -> SocietyFunction:
+    if names_a_file(name):
+        return load_function(name)
+    if name not in BUILT_IN:
+        raise UserError(f"{unknown('society', name, BUILT_IN)} For your own, write file.py:function.")
+    return BUILT_IN[name]

@@ -1,0 +1,106 @@
+"""Buyers and sellers over many days. Each day they answer questions, settle up and pay rent."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from immo.core.episode import Episode
+from immo.runtime import Job, Runtime, Society
+from immo.runtime.scheduler import Members
+from immo.societies.market.deals import ENVIRONMENT, Deal
+from immo.societies.market.ledger import Ledger
+from immo.tasks import Example, judge
+
+SIDES = {"buyers": "reasoner", "sellers": "observer"}
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """day: questions a day. rent: a day's. endowment: a new trader's purse; with twice that, one spawns."""
+
+    day: int = 16
+    rent: int = 20
+    endowment: int = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Trader:
+    """A purse played by a member. A copy shares its parent's member, and so its weights."""
+
+    account: str
+    member: str
+
+
+class Town:
+    """With `market` false, the same cast answers the same questions, and nobody pays, leaves or spawns."""
+
+    def __init__(self, members: Members, society: Society, rules: Rules, market: bool, seed: int = 0) -> None:
+        self.members, self.society, self.rules, self.market, self.seed = members, society, rules, market, seed
+        self.ledger = Ledger()
+        self.traders: dict[str, list[Trader]] = {}
+        for side, default in SIDES.items():
+            cast = society.cast.get(side) or (side if side in members else default)
+            names = [cast] if isinstance(cast, str) else cast
+            self.traders[side] = [self._endow(name, ENVIRONMENT) for name in names]
+
+    def days(self, examples: Sequence[Example]) -> Iterator[tuple[dict[str, Any], list[Episode]]]:
+        """Each day's figures at its close, and its episodes."""
+        for first in range(0, len(examples), self.rules.day):
+            today = [examples[n] for n in range(first, min(first + self.rules.day, len(examples)))]
+            episodes = self._play(today)
+            right = [judge(e, episode.answer).correct for e, episode in zip(today, episodes, strict=True)]
+            events: Counter[str] = Counter(failed=sum(episode.answer is None for episode in episodes))
+            if self.market:
+                for episode, correct in zip(episodes, right, strict=True):
+                    self._settle(episode, correct, events)
+                for side in SIDES:
+                    self._close(side, events)
+            yield {"n": len(today), "right": sum(right), "events": dict(+events), **self._census()}, episodes
+
+    def _play(self, examples: Sequence[Example]) -> list[Episode]:
+        living = {side: [trader.member for trader in traders] for side, traders in self.traders.items()}
+        settings = {**self.society.settings, "market": self.market}
+        society = Society(self.society.function, settings, {**self.society.cast, **living}, self.society.name)
+        jobs = [Job(society, example.problem, example.id, seed=self.seed) for example in examples]
+        by_id = {episode.id: episode for episode in Runtime(self.members).run(jobs)}
+        return [by_id[example.id] for example in examples]
+
+    def _settle(self, episode: Episode, correct: bool, events: Counter[str]) -> None:
+        if "deal" not in episode.notes:
+            return
+        deal = Deal.model_validate(episode.notes["deal"])
+        accounts = {ENVIRONMENT: ENVIRONMENT} | {
+            f"{side}/{seat}": trader.account
+            for side, traders in self.traders.items()
+            for seat, trader in enumerate(traders)
+        }
+        events.update(contract.outcome for contract in deal.contracts)
+        events.update(episode.notes["fallbacks"])
+        for payer, payee, amount in deal.payments(correct):
+            events["underpaid"] += not self.ledger.pay(accounts[payer], accounts[payee], amount)
+
+    def _close(self, side: str, events: Counter[str]) -> None:
+        traders, rules = self.traders[side], self.rules
+        solvent = [trader for trader in traders if self.ledger.pay(trader.account, ENVIRONMENT, rules.rent)]
+        # A market needs both sides, so the last of either stays on, penniless.
+        staying = solvent or traders[-1:]
+        rich = [trader for trader in staying if self.ledger.balances[trader.account] >= 2 * rules.endowment]
+        self.traders[side] = staying + [self._endow(parent.member, parent.account) for parent in rich]
+        events.update(bankrupt=len(traders) - len(staying), spawned=len(rich))
+
+    def _endow(self, member: str, source: str) -> Trader:
+        trader = Trader(f"{member}#{len(self.ledger.balances)}", member)
+        self.ledger.open(trader.account)
+        self.ledger.pay(source, trader.account, self.rules.endowment)
+        return trader
+
+    def _census(self) -> dict[str, Any]:
+        census: dict[str, Any] = {}
+        for side, traders in self.traders.items():
+            census[side] = {}
+            for trader in traders:
+                entry = census[side].setdefault(trader.member, {"traders": 0, "coins": 0})
+                entry["traders"] += 1
+                entry["coins"] += self.ledger.balances[trader.account]
+        return census

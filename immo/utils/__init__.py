@@ -1,0 +1,1 @@
+"""Errors, files, seeding and processes."""

@@ -1,0 +1,77 @@
+"""Writing files so that a kill at any moment loses nothing that was complete."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from immo.utils.errors import UserError
+
+Record = dict[str, Any]
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(paths):
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_atomically(path, json.dumps(record, indent=2) + "\n")
+
+
+def read_json(path: Path, newest_version: int) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    return check_version(record, newest_version, str(path))
+
+
+def check_version(record: Any, newest: int, where: str) -> Record:
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise UserError(f"{where} has no format version, so immo did not write it.")
+    if record["version"] > newest:
+        raise UserError(f"{where} has format version {record['version']}. Upgrade immo to read it.")
+    return record
+
+
+def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """Append JSON lines, after dropping a last line that a kill left unfinished."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":
+                file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+
+
+def read_lines(path: Path, newest_version: int) -> Iterator[Record]:
+    """The finished lines of a file that `append_lines` wrote; none if there is no file."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    record = json.loads(line)
+                except ValueError as error:
+                    raise UserError(f"{path}, line {number}, is damaged. Delete that line.") from error
+                yield check_version(record, newest_version, f"{path}, line {number},")

@@ -1,0 +1,65 @@
+"""Data parallelism under torchrun or `accelerate launch`. One process alone never imports torch here."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from immo.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_main_process() -> bool:
+    return rank() == 0
+
+
+@cache
+def accelerator() -> Any:
+    import torch
+    from accelerate import Accelerator
+
+    cure = "Start with `torchrun --nproc-per-node N -m -- immo ...`, or unset WORLD_SIZE."
+    try:
+        # Without cpu=True, torchrun on a CPU gives unsynchronised copies.
+        group = Accelerator(cpu=not torch.cuda.is_available())
+    except ValueError as error:
+        raise UserError(f"WORLD_SIZE is {world_size()}, but there is no group to join. {cure}") from error
+    if group.num_processes != world_size():
+        raise UserError(f"WORLD_SIZE is {world_size()}, but the group has {group.num_processes}. {cure}")
+    # Left running, gloo's threads can abort the process while Python shuts down.
+    atexit.register(group.state.destroy_process_group)
+    return group
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    return items[rank() :: world_size()]
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank. Also a barrier."""
+    if world_size() == 1:
+        return [value]
+    from accelerate.utils import gather_object
+
+    accelerator()
+    return list(gather_object([value]))
+
+
+def sum_over_ranks(tensor: "Tensor") -> "Tensor":
+    if world_size() == 1:
+        return tensor
+    total: Tensor = accelerator().reduce(tensor.to(accelerator().device), reduction="sum")
+    return total.to(tensor.device)
