@@ -60,7 +60,8 @@ class Mind:
 
     def __repr__(self) -> str:
         society = self.society.name if self.society else self.ensemble.config.society
-        return f"<Mind: {society}; {', '.join(self.ensemble.config.members)}; {self.ensemble.setup.stage} weights>"
+        setup = self.ensemble.setup
+        return f"<Mind: {society}; {', '.join(setup.config.members)}; {setup.stage} weights>"
 
     def playing(self, society: str | SocietyFunction, /, **settings: Any) -> "Mind":
         """The same loaded members in another society: a built-in's name, `file.py:function` or a function.

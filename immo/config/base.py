@@ -21,7 +21,7 @@ class Settings(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         if isinstance(values, dict):
-            strangers = [str(key) for key in values if key not in cls.model_fields]
-            if strangers:
-                raise ValueError(" ".join(unknown("key", key, cls.model_fields) for key in strangers))
+            unknown_keys = [str(key) for key in values if key not in cls.model_fields]
+            if unknown_keys:
+                raise ValueError(" ".join(unknown("key", key, cls.model_fields) for key in unknown_keys))
         return values

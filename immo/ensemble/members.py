@@ -29,7 +29,7 @@ class Ensemble:
     def config(self) -> Config:
         return self.setup.config
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.config.members or name in self.agents
 
     def __getitem__(self, name: str) -> Agent | Society:

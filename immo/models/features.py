@@ -61,7 +61,7 @@ class FeatureCache:
             digest: self._stored(hashed) if self._frozen else None for digest, hashed in distinct.items()
         }
         missing = [hashed for digest, hashed in distinct.items() if found[digest] is None]
-        # One at a time costs a CPU nothing, and makes stored features the same whatever came with them.
+        # A CPU gains nothing from batches, and features computed alone do not depend on their batch.
         size = len(missing) if not self._frozen else 1 if self._family.device.type == "cpu" else _GPU_BATCH
         for start in range(0, len(missing), size or 1):
             batch = missing[start : start + size]

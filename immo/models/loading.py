@@ -55,7 +55,7 @@ def read_config(source: str, settings: MemberSettings) -> Any:
 def load_family(settings: MemberSettings, seed: int, full_weights: Path | None = None) -> Family:
     """Without `lora`, the weights that train are left unfrozen."""
     hf.logging.set_verbosity_error()
-    # A download keeps its bar; those for reading and writing weights would only litter a monologue.
+    # A download keeps its bar; those for reading and writing weights would clutter the output.
     hf.logging.disable_progress_bar()
     enable_progress_bars()
     device = choose_device(settings.device)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from immo.core.episode import Episode, Turn
 from immo.evaluation.outcomes import Outcome
 from immo.report.listeners import listeners
-from immo.report.pictures import Album
+from immo.report.pictures import PictureStore
 from immo.report.scores import Row, Table
 from immo.utils.files import Record
 
@@ -15,13 +15,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def browser_data(tables: Sequence[Table]) -> Record:
-    album = Album()
+    pictures = PictureStore()
     problems: dict[tuple[Any, ...], int] = {}
     speakers: dict[tuple[str, str, str, bool], int] = {}
 
     def turn_of(turn: Turn, episode: Episode) -> list[Any]:
         call = turn.call
-        picture = [album.place(call.image)] if call.image not in (None, episode.problem.image) else []
+        picture = [pictures.place(call.image)] if call.image not in (None, episode.problem.image) else []
         return [
             _place(speakers, (call.role, call.member, call.kind, call.image is not None)),
             turn.text,
@@ -42,7 +42,7 @@ def browser_data(tables: Sequence[Table]) -> Record:
         notes = {name: note for name, note in episode.notes.items() if name not in votes}
         fields = {
             "problem": _place(problems, posed),
-            "picture": album.place(problem.image),
+            "picture": pictures.place(problem.image),
             "reply": episode.answer,
             "error": episode.error,
             "verdict": _verdict(outcome),
@@ -70,7 +70,7 @@ def browser_data(tables: Sequence[Table]) -> Record:
         "speakers": [
             dict(zip(("role", "member", "kind", "sees"), speaker, strict=True)) for speaker in speakers
         ],
-        "pictures": album.data_urls(),
+        "pictures": pictures.data_urls(),
     }
 
 

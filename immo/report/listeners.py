@@ -14,20 +14,20 @@ def listeners(episode: Episode) -> list[list[str]]:
     statement = {line for letters in (False, True) for line in state(problem, letters=letters).splitlines()}
     heard_by: list[list[str]] = [[] for _ in episode.turns]
     for now, turn in enumerate(episode.turns):
-        news, role = _news(turn, statement), turn.call.role
+        prompt, role = _latest_prompt(turn, statement), turn.call.role
         quoted: Counter[str] = Counter()
         # Where several said the same words, each quotation goes to the latest that has none yet.
         for then in reversed(range(now)):
             earlier = episode.turns[then]
             words = earlier.text.strip()
-            if words and earlier.call.role != role and quoted[words] < _quotations(words, news):
+            if words and earlier.call.role != role and quoted[words] < _quotations(words, prompt):
                 quoted[words] += 1
                 if role not in heard_by[then]:
                     heard_by[then].append(role)
     return heard_by
 
 
-def _news(turn: Turn, statement: set[str]) -> str:
+def _latest_prompt(turn: Turn, statement: set[str]) -> str:
     """The prompt after the role's own last words, less the problem, whose choices a reply may equal."""
     messages = takewhile(lambda message: message.speaker == "user", reversed(turn.call.messages))
     return "\n".join(

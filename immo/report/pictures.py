@@ -12,7 +12,7 @@ _LARGEST_SIDE, _SMALLEST_SIDE, _LOSSLESS_SIDE = 384, 96, 96
 _PIXELS_IN_ALL = 120_000_000
 
 
-class Album:
+class PictureStore:
     def __init__(self) -> None:
         self._places: dict[ImageRef, int] = {}
         self._by_content: dict[str, tuple[int, ImageRef]] = {}

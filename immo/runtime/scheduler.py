@@ -20,7 +20,7 @@ Script = Callable[[Call], Reply | None]
 
 
 class Members(Protocol):
-    def __contains__(self, name: str, /) -> bool: ...
+    def __contains__(self, name: object, /) -> bool: ...
 
     def __getitem__(self, name: str, /) -> Agent | Society: ...
 
@@ -54,7 +54,7 @@ class _Waiting:
 
 @dataclass(slots=True)
 class _SocietyRun:
-    """A society in an episode. A member that is itself a society gets one of its own, under its role's prefix."""
+    """A society in an episode. A member that is itself a society gets another, under its role's prefix."""
 
     runtime: "Runtime"
     job: Job

@@ -100,9 +100,9 @@ class _Completions:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
 
-        def tell(news: Event) -> None:
+        def tell(event: Event) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(events.put_nowait, news)
+                loop.call_soon_threadsafe(events.put_nowait, event)
 
         temperature = request.temperature or 0
         seed = secrets.randbits(63) if request.seed is None and temperature else request.seed
@@ -119,19 +119,19 @@ async def _ending(events: asyncio.Queue[Event], receive: Receive) -> Episode:
     hang_up = asyncio.ensure_future(receive())  # After the body, the only message is a disconnect.
     hang_up.add_done_callback(lambda _: events.put_nowait(UserError("The client has gone.")))
     try:
-        while isinstance(news := await events.get(), Turn):
+        while isinstance(event := await events.get(), Turn):
             pass
-        return _succeeded(news)
+        return _succeeded(event)
     finally:
         hang_up.cancel()
 
 
 async def _stream(answering: Answering, events: asyncio.Queue[Event]) -> AsyncIterator[str]:
     yield event(answering.opening_chunk())
-    while isinstance(news := await events.get(), Turn):
-        yield event(answering.turn_chunk(news))
+    while isinstance(event := await events.get(), Turn):
+        yield event(answering.turn_chunk(event))
     try:
-        for chunk in answering.closing_chunks(_succeeded(news)):
+        for chunk in answering.closing_chunks(_succeeded(event)):
             yield event(chunk)
     except Refusal as refusal:
         yield event(refusal.to_json())

@@ -52,7 +52,7 @@ class _Isolating:
 class _IsolatingMembers:
     members: Members
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.members
 
     def __getitem__(self, name: str) -> Agent | Society:

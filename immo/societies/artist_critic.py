@@ -57,7 +57,7 @@ async def artist_critic(
     styles = tuple(dict.fromkeys(styles))
     written = await asyncio.gather(
         *(
-            propose(subject, style, *_studio(seat), rounds, reply_tokens, fallbacks)
+            propose(subject, style, *_artist_roles(seat), rounds, reply_tokens, fallbacks)
             for style, seat in zip(styles, seats(artists, len(styles)), strict=True)
         )
     )
@@ -111,5 +111,5 @@ def into_heats(field: Sequence[str], lines: Mapping[str, str], characters: int) 
     return [list(field)]
 
 
-def _studio(seat: Role) -> tuple[Role, Role, Role]:
+def _artist_roles(seat: Role) -> tuple[Role, Role, Role]:
     return seat / "questioner", seat / "answerer", seat / "leader"

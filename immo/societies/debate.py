@@ -8,7 +8,7 @@ from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.caption import EMBEDDER
 from immo.societies.debate_library import Character, Characters, Topic, find_characters, library
-from immo.societies.debate_measures import Gauge
+from immo.societies.debate_measures import DebateMetrics
 from immo.societies.prompting import ONE_LINE, ONE_QUESTION
 from immo.utils.errors import UserError
 
@@ -62,7 +62,7 @@ async def debate(
         raise UserError("A stalemate cannot be seen without an embedder. Set societies.debate.embedder.")
     topic = library().topics.get(problem.question) or Topic(text=problem.question)
     panel = find_characters(characters or topic.characters)
-    gauge = _gauge(embedder, topic.text) if embedder else None
+    metrics = _load_metrics(embedder, topic.text) if embedder else None
     heading = "\n".join(filter(None, [problem.hint, f"Topic: {topic.text}"]))
 
     said: list[str] = []
@@ -76,8 +76,8 @@ async def debate(
             statement, question = await _speak(speaker / character.name, character, prompt, steps, max_tokens)
             statements.append((character.name, statement))
             said.append(f"{character.name}: {statement} {question}")
-        if gauge:
-            novelty, convergence = gauge.measure(statements)
+        if metrics:
+            novelty, convergence = metrics.measure(statements)
             stale = novelty < min_novelty or (convergence is not None and convergence > max_convergence)
             measures.append(
                 {"round": number, "novelty": novelty, "convergence": convergence, "stalemate": stale}
@@ -96,7 +96,7 @@ async def _speak(role: Role, character: Character, prompt: str, steps: str, limi
     def say(talk: Sequence[Message], kind: str, start: str, stop: Sequence[str] = ONE_LINE) -> Awaitable[str]:
         return role(talk, kind=kind, start=start, stop=stop, max_tokens=limit)
 
-    # Without the name put in its mouth, a small model answers a revision request with its critique.
+    # Unless its reply starts with the name, a small model answers a revision request with its critique.
     name = f"{character.name}:"
     opening = [Message("system", character.persona), Message("user", prompt)]
     principles = () if steps == "none" else character.principles
@@ -118,10 +118,10 @@ def _speaking_order(panel: Sequence[Character], order: Order, rng: random.Random
     return rng.choices(panel, k=len(panel)) if order == "drawn" else panel
 
 
-def _gauge(embedder: str, topic: str) -> Gauge:
+def _load_metrics(embedder: str, topic: str) -> DebateMetrics:
     from immo.models.embeddings import Embedder
 
     try:
-        return Gauge(Embedder(embedder), topic)
+        return DebateMetrics(Embedder(embedder), topic)
     except UserError as error:
         raise UserError(f"{error} To debate unmeasured, add --set societies.debate.embedder=null.") from error

@@ -8,7 +8,7 @@ from typing import Any
 Embed = Callable[[Sequence[str]], Any]
 
 
-class Gauge:
+class DebateMetrics:
     """`embed` gives one vector of length 1 for each text."""
 
     def __init__(self, embed: Embed, topic: str) -> None:

@@ -47,14 +47,14 @@ async def economy(
             buyer=buyer.path, seller=seller.path, prize=prize, fee=fee, bonus=bonus, court_fee=court_fee
         )
         buyer.note("deal", deal.model_dump())
-        observer = cast(Role, _Shop(buyer, seller, judge, deal, Fallbacks(judge)))
+        observer = cast(Role, _PaidObserver(buyer, seller, judge, deal, Fallbacks(judge)))
     return await monologue(
         problem, buyer, observer, turns=turns, instructions=instructions, examples=examples
     )
 
 
 @dataclass
-class _Shop:
+class _PaidObserver:
     """Called like the seller, and makes a purchase of each call."""
 
     buyer: Role

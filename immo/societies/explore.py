@@ -56,7 +56,7 @@ async def explore(
     views = []
     for _ in range(steps):
         report = await _visit(world, house, moves, "camera")
-        view = await _survey(first_mate, observer, ImageRef(str(report.picture)), rounds, reply_tokens)
+        view = await _describe_view(first_mate, observer, ImageRef(str(report.picture)), rounds, reply_tokens)
         views.append(view)
         log.append(Message("user", f"{BLOCKED if report.blocked else ''}The robot sees: {view}"))
         action = read_vote(await captain(log, kind="act", choices=actions, stop=ONE_LINE), actions)
@@ -114,7 +114,9 @@ async def _visit(simulator: Role, house: int, moves: Sequence[Move], kind: str) 
     return Report.read(await simulator(route.model_dump_json(), kind=kind), simulator.path)
 
 
-async def _survey(first_mate: Role, observer: Role, frame: ImageRef, rounds: int, reply_tokens: int) -> str:
+async def _describe_view(
+    first_mate: Role, observer: Role, frame: ImageRef, rounds: int, reply_tokens: int
+) -> str:
     news = LOOK.format(caption=await describe(observer, frame))
     talk = []
     for _ in range(rounds):

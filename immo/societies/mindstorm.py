@@ -129,26 +129,30 @@ class Inquiry:
         if image is None:
             raise UserError("This society needs a picture. Give an image as its input.")
         captions = await gather(*(describe(member, image) for member in vision))
-        talk, record = self._primer(len(vision)), list[Exchange]()
+        talk, record = self._opening_messages(len(vision)), list[Exchange]()
         news = state(problem, caption=_side_by_side(captions), letters=self.letters)
         for number in range(self.rounds):
             cue, start = self._cue(number)
             talk.append(Message("user", f"{news}\n{cue}"))
             question = await organizer(talk, kind="ask", start=start, stop=ONE_QUESTION)
             talk.append(Message("assistant", f"{start} {question}"))
-            prompt = f"{_recount(record[-1])}\nNew question: {question}" if self.know and record else question
+            prompt = (
+                f"{_exchange_text(record[-1])}\nNew question: {question}"
+                if self.know and record
+                else question
+            )
             answers = await gather(*(member(prompt, image=image, stop=ONE_LINE) for member in vision))
             record.append(Exchange(question, answers))
             news = _heard(answers)
         if self.change:
             revised = await gather(*(_reconsider(exchange, vision, image) for exchange in record))
             if changed := [new for new, old in zip(revised, record, strict=True) if new != old]:
-                news = "\n".join([news, REVISED, *map(_recount, changed)])
+                news = "\n".join([news, REVISED, *map(_exchange_text, changed)])
         talk.append(Message("user", f"{news}\n{SUM_UP}"))
         limit = self.summary_tokens
         return await organizer(talk, kind="summary", start="Summary:", stop=ONE_LINE, max_tokens=limit)
 
-    def _primer(self, seats: int) -> list[Message]:
+    def _opening_messages(self, seats: int) -> list[Message]:
         talk = [Message("system", self.instructions)] if self.instructions else []
         for example in self.examples:
             news = state(
@@ -210,6 +214,6 @@ def _heard(answers: Iterable[str]) -> str:
     return f"Observers: {_side_by_side(answers)}"
 
 
-def _recount(exchange: Exchange) -> str:
+def _exchange_text(exchange: Exchange) -> str:
     answers = " and ".join(f'"{answer}"' for answer in exchange.answers)
     return f'To "{exchange.question}" the observers said {answers}.'

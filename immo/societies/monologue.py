@@ -51,35 +51,35 @@ async def monologue(
     """
     letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
-    talk = [Message("system", system)] if system else []
+    messages = [Message("system", system)] if system else []
     if examples:
-        talk += _worked_examples(letters, outright)
+        messages += _worked_examples(letters, outright)
 
-    news = state(problem, letters=letters)
+    latest = state(problem, letters=letters)
     if problem.image:
-        news = state(problem, caption=await describe(observer, problem.image), letters=letters)
+        latest = state(problem, caption=await describe(observer, problem.image), letters=letters)
         for turn in range(turns):
             cue = ASK_ANOTHER if turn and examples else ASK
             cue = ASK_OUTRIGHT if outright and turn + 1 == turns else cue
-            talk.append(Message("user", f"{news}\n{cue}"))
-            question = await reasoner(talk, kind="ask", start="Question:", stop=ONE_QUESTION)
-            talk.append(Message("assistant", f"Question: {question}"))
+            messages.append(Message("user", f"{latest}\n{cue}"))
+            question = await reasoner(messages, kind="ask", start="Question:", stop=ONE_QUESTION)
+            messages.append(Message("assistant", f"Question: {question}"))
             if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
-                news = ""
+                latest = ""
                 break
-            news = f"Observer: {await observer(question, image=problem.image, stop=ONE_LINE)}"
-    talk.append(Message("user", f"{news}\n{CONCLUDE}".lstrip()))
-    return await decide(reasoner, talk, problem, letters=letters)
+            latest = f"Observer: {await observer(question, image=problem.image, stop=ONE_LINE)}"
+    messages.append(Message("user", f"{latest}\n{CONCLUDE}".lstrip()))
+    return await decide(reasoner, messages, problem, letters=letters)
 
 
 def _worked_examples(letters: bool, outright: bool) -> list[Message]:
-    talk = []
+    messages = []
     for problem, caption, (first, second), outright_answer, right in EXAMPLES:
-        news = state(problem, caption=caption, letters=letters)
+        latest = state(problem, caption=caption, letters=letters)
         last = (ASK_OUTRIGHT, problem.question, outright_answer) if outright else (ASK_ANOTHER, *second)
         for cue, question, answer in ((ASK, *first), last):
-            talk += [Message("user", f"{news}\n{cue}"), Message("assistant", f"Question: {question}")]
-            news = f"Observer: {answer}"
+            messages += [Message("user", f"{latest}\n{cue}"), Message("assistant", f"Question: {question}")]
+            latest = f"Observer: {answer}"
         final = "ABC"[right] if letters else problem.choices[right]
-        talk += [Message("user", f"{news}\n{CONCLUDE}"), Message("assistant", f"Answer: {final}")]
-    return talk
+        messages += [Message("user", f"{latest}\n{CONCLUDE}"), Message("assistant", f"Answer: {final}")]
+    return messages

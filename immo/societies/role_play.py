@@ -90,9 +90,9 @@ async def role_play(
 def _specifier_prompt(task: str, instructor: str, solver: str) -> list[Message]:
     talk = [Message("system", SPECIFY)]
     for *example, concrete in SPECIFIED:
-        talk += [_vague(*example), Message("assistant", f"Concrete task: {concrete}")]
-    return [*talk, _vague(instructor, solver, task)]
+        talk += [_task_message(*example), Message("assistant", f"Concrete task: {concrete}")]
+    return [*talk, _task_message(instructor, solver, task)]
 
 
-def _vague(instructor: str, solver: str, task: str) -> Message:
+def _task_message(instructor: str, solver: str, task: str) -> Message:
     return Message("user", f"People: {instructor}, {solver}\nVague task: {task}")

@@ -71,7 +71,7 @@ class _Preparation:
         done = {record["id"] for record in read_lines(self._lessons_file, VERSION)}
         rejected = Counter(self.rejections().values())
         for chunk in self._chunks("teacher", examples, done):
-            self._stop_if_hopeless(len(done), rejected)
+            self._stop_if_few_accepted(len(done), rejected)
             records = self._write(self._lessons_file, chunk, self._lessons)
             done |= {record["id"] for record in records}
             rejected.update(record["rejected"] for record in records if record["rejected"])
@@ -83,7 +83,7 @@ class _Preparation:
         done |= self.rejections().keys()
         tried, rejected = 0, Counter[str]()
         for chunk in self._chunks("dialogues", examples, done):
-            self._stop_if_hopeless(tried, rejected)
+            self._stop_if_few_accepted(tried, rejected)
             records = self._gathered(list(self._dialogues(processes.my_share(chunk), lessons)), chunk)
             refusals = [record for record in records if "rejected" in record]
             if processes.is_main_process():
@@ -229,7 +229,7 @@ class _Preparation:
         dialogue = Dialogue(episode.id, episode.problem, lines, teacher, self._stage.config.society)
         return dialogue.to_json(self._stage.run.path)
 
-    def _stop_if_hopeless(self, tried: int, rejected: Counter[str]) -> None:
+    def _stop_if_few_accepted(self, tried: int, rejected: Counter[str]) -> None:
         accepted = tried - rejected.total()
         if tried >= self._settings.patience and accepted < self._settings.min_accepted * tried:
             raise UserError(

@@ -11,10 +11,14 @@ import transformers as hf
 from immo.agents import local
 from immo.agents.local import LocalAgent
 from immo.config.members import MemberSettings
+from immo.config.schema import Config
+from immo.config.training import SftSettings
 from immo.core.episode import Call, ImageRef, Message, Problem, Reply, Turn
+from immo.ensemble import Ensemble, Setup
 from immo.models.scoring import passes
 from immo.runtime import Job, Runtime, Society
 from immo.societies.monologue import monologue
+from immo.training.learner import Learner
 from immo.utils.errors import UserError
 from tests import tiny
 
@@ -289,3 +293,14 @@ def test_a_quantized_base_trains_and_is_saved_as_an_adapter_never_merged(family,
     )
     loaded = peft.get_peft_model_state_dict(plain)
     assert all(loaded[name].equal(value) for name, value in agent.trainable().items())
+
+
+def test_cached_states_do_not_outlive_an_optimizer_step():
+    ensemble = Ensemble(Setup(Config(members={"member": tiny.member("llama")})))
+    learner, calls = Learner(ensemble, "member", SftSettings(learning_rate=0.1)), tiny.calls_for("llama")
+    turns = tiny.turns_of(learner.agent, calls)
+    learner.agent.score(turns).logprobs_N.sum().backward()
+    learner.step(tokens=1)
+    after_the_step = tiny.turns_of(learner.agent, calls)
+    sampled = torch.tensor([p for turn in after_the_step for p in turn.reply.tokens.logprobs])
+    assert torch.allclose(sampled, learner.agent.score(after_the_step).logprobs_N, atol=1e-5)

@@ -7,7 +7,7 @@ from immo.core.episode import Problem
 from immo.runtime import Society
 from immo.societies.debate import debate
 from immo.societies.debate_library import find_characters, library
-from immo.societies.debate_measures import Gauge
+from immo.societies.debate_measures import DebateMetrics
 from immo.utils.errors import UserError
 from tests.scripting import play, shown
 
@@ -138,11 +138,11 @@ def test_bad_settings_are_refused_before_anyone_speaks(settings, message):
 
 
 def test_novelty_and_convergence_by_hand():
-    gauge = Gauge(embed, "Cats?")
-    assert gauge.measure([("fox", "north")]) == (1, None)
-    assert gauge.measure([("hen", "up")]) == (1, 0)
-    assert gauge.measure([("fox", "between"), ("hen", "up")]) == pytest.approx(((0.2 + 0) / 2, 0.8))
-    assert gauge.measure([("owl", "Cats?")]) == pytest.approx((0, 0.8 / 3))
+    metrics = DebateMetrics(embed, "Cats?")
+    assert metrics.measure([("fox", "north")]) == (1, None)
+    assert metrics.measure([("hen", "up")]) == (1, 0)
+    assert metrics.measure([("fox", "between"), ("hen", "up")]) == pytest.approx(((0.2 + 0) / 2, 0.8))
+    assert metrics.measure([("owl", "Cats?")]) == pytest.approx((0, 0.8 / 3))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_novelty_and_convergence_by_hand():
     ],
 )
 def test_a_stalemate_shows_and_can_end_the_debate(monkeypatch, lines, patience, stalemates, ended):
-    monkeypatch.setattr(debate_module, "_gauge", lambda _, topic: Gauge(embed, topic))
+    monkeypatch.setattr(debate_module, "_load_metrics", lambda _, topic: DebateMetrics(embed, topic))
     script = iter(lines.split())
     episode, calls = hold(
         says=lambda call: next(script) if call.kind == "statement" else "Why?",

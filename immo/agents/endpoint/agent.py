@@ -136,7 +136,7 @@ class EndpointAgent:
             try:
                 completion = await self._send(client, body)
             except Transient as fault:
-                if fault.wait is not None:  # The server speaks of all our requests, not of this one.
+                if fault.wait is not None:  # Retry-After holds for every request to this server.
                     self._paused_until = max(self._paused_until, time.monotonic() + fault.wait)
                 if retries == self._endpoint.retries:
                     raise self._giving_up(fault) from None

@@ -27,23 +27,23 @@ class PainterSettings(FolderSettings):
     """A pipeline's guidance scale. Default: its own."""
 
 
-Brush = Callable[[str], Image.Image]
+Generate = Callable[[str], Image.Image]
 
 
 class Painter(Maker):
     def __init__(self, name: str, member: MemberSettings, seed: int) -> None:
         self.settings = read_settings(PainterSettings, name, member)
-        self.brush = (
-            _endpoint_brush(str(member.model), member.endpoint, self.settings)
+        self.generate = (
+            _endpoint_generator(str(member.model), member.endpoint, self.settings)
             if member.endpoint
-            else _pipeline_brush(member, self.settings, seed)
+            else _pipeline_generator(member, self.settings, seed)
         )
 
     def make(self, call: Call) -> Painting:
-        return Painting(picture=self.settings.save_picture(self.brush(call.messages[-1].text)))
+        return Painting(picture=self.settings.save_picture(self.generate(call.messages[-1].text)))
 
 
-def _pipeline_brush(member: MemberSettings, settings: PainterSettings, seed: int) -> Brush:
+def _pipeline_generator(member: MemberSettings, settings: PainterSettings, seed: int) -> Generate:
     import torch
 
     pipeline = load_pretrained(import_extra("diffusers", "paint").AutoPipelineForText2Image, member)
@@ -56,7 +56,7 @@ def _pipeline_brush(member: MemberSettings, settings: PainterSettings, seed: int
     }
     given = {key: value for key, value in options.items() if value is not None}
 
-    def brush(prompt: str) -> Image.Image:
+    def generate(prompt: str) -> Image.Image:
         # Every picture starts from the same noise, so two differ by their prompts alone.
         generator = torch.Generator().manual_seed(seed)
         try:
@@ -65,17 +65,17 @@ def _pipeline_brush(member: MemberSettings, settings: PainterSettings, seed: int
             raise UserError(f"{member.model} cannot paint: {error} Check its `settings`.") from error
         return picture
 
-    return brush
+    return generate
 
 
-def _endpoint_brush(model: str, endpoint: EndpointSettings, settings: PainterSettings) -> Brush:
+def _endpoint_generator(model: str, endpoint: EndpointSettings, settings: PainterSettings) -> Generate:
     if endpoint.call_budget or endpoint.token_budget:
         raise UserError("A painter keeps no budget: it sends one request a picture. Remove the budget.")
     key, url = read_key(endpoint.key_env), f"{endpoint.url}/images/generations"
     size = f"{settings.size}x{settings.size}" if settings.size else None
     fields = {"model": model, "size": size, "response_format": "b64_json"} | endpoint.extra_body
 
-    def brush(prompt: str) -> Image.Image:
+    def generate(prompt: str) -> Image.Image:
         body = {name: value for name, value in fields.items() if value is not None} | {"prompt": prompt}
         try:
             # The bare transport, because the client proper adds headers from OPENAI_* variables.
@@ -92,4 +92,4 @@ def _endpoint_brush(model: str, endpoint: EndpointSettings, settings: PainterSet
             raise UserError(f"{url} sent no `b64_json` picture, but {reply.status_code}: {said}") from None
         return open_image(ImageRef(f"from {url}", lambda: content))
 
-    return brush
+    return generate

@@ -77,7 +77,7 @@ def run_society(
     if reference is not None and not takes_reference(society):
         raise UserError(f"{society.name} has no metric for --reference. `immo eval` scores answers.")
     cases = read_cases(society, text, Problem(question, tuple(choice or ()), hint), reference)
-    _perform(ensemble, society, cases, out, temperature, as_json)
+    _play_cases(ensemble, society, cases, out, temperature, as_json)
 
 
 def debate(
@@ -110,7 +110,7 @@ def debate(
         config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
     )
     hidden = () if show_steps else INNER_STEPS
-    _perform(
+    _play_cases(
         ensemble, ensemble.society("debate"), [Case("0", Problem(topic))], out, temperature, as_json, hidden
     )
 
@@ -124,7 +124,7 @@ def _list_library(as_json: bool) -> None:
     print_table(("topic", "text", "characters"), topics)
 
 
-def _perform(
+def _play_cases(
     ensemble: Ensemble,
     society: Society,
     cases: Sequence[Case],
