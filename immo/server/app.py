@@ -100,9 +100,9 @@ class _Completions:
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[Event] = asyncio.Queue()
 
-        def tell(event: Event) -> None:
+        def tell(update: Event) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(events.put_nowait, event)
+                loop.call_soon_threadsafe(events.put_nowait, update)
 
         temperature = request.temperature or 0
         seed = secrets.randbits(63) if request.seed is None and temperature else request.seed
@@ -119,19 +119,19 @@ async def _ending(events: asyncio.Queue[Event], receive: Receive) -> Episode:
     hang_up = asyncio.ensure_future(receive())  # After the body, the only message is a disconnect.
     hang_up.add_done_callback(lambda _: events.put_nowait(UserError("The client has gone.")))
     try:
-        while isinstance(event := await events.get(), Turn):
+        while isinstance(update := await events.get(), Turn):
             pass
-        return _succeeded(event)
+        return _succeeded(update)
     finally:
         hang_up.cancel()
 
 
 async def _stream(answering: Answering, events: asyncio.Queue[Event]) -> AsyncIterator[str]:
     yield event(answering.opening_chunk())
-    while isinstance(event := await events.get(), Turn):
-        yield event(answering.turn_chunk(event))
+    while isinstance(update := await events.get(), Turn):
+        yield event(answering.turn_chunk(update))
     try:
-        for chunk in answering.closing_chunks(_succeeded(event)):
+        for chunk in answering.closing_chunks(_succeeded(update)):
             yield event(chunk)
     except Refusal as refusal:
         yield event(refusal.to_json())
