@@ -3,9 +3,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from immo.config.base import Settings
-from immo.utils.text_files import as_typed
+from immo.utils.text_files import normalize_text
 
-Text = Annotated[str, AfterValidator(as_typed)]
+Text = Annotated[str, AfterValidator(normalize_text)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 AnswerFormat = Literal["text", "letter", "index0", "index1"]
 Column = Literal["id", "question", "image", "choices", "answer", "hint", "rationale", "split", "group"]
@@ -31,7 +31,7 @@ class DataSettings(Settings):
     sheet: str | None = None
     """The workbook's sheet to read. Default: the only one that holds problems."""
     encoding: str | None = None
-    """Your file's encoding, such as cp1251. Default: UTF-8, UTF-16 or Windows-1252, whichever it is."""
+    """Your file's encoding, such as cp1251. Default: detected."""
     skip_bad_rows: bool = False
     """Leave out bad rows and count them, in place of refusing the file."""
     val_share: Share = 0.1
@@ -50,6 +50,15 @@ class DataSettings(Settings):
         if any(choice is None or choice == "" or isinstance(choice, float | bool) for choice in choices):
             raise ValueError("Put quotes around decimals, true, false and null, and leave no choice empty.")
         return choices
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_a_known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError as error:
+            raise ValueError("Unknown encoding. Use a name such as utf-8 or cp1251.") from error
+        return encoding
 
     @field_validator("columns")
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -32,13 +33,13 @@ def read_records(path: Path) -> Iterator[tuple[str, Record]]:
 def scan_records(
     path: Path, encoding: str | None = None, *, numbers_as_text: bool = False
 ) -> Iterator[tuple[str, Record | BadRow]]:
-    """Goes by the content, not the name: one object a line, a list of them, or an object that holds them."""
+    """Reads JSON Lines, a list of objects or an object that holds them, whatever the file's suffix."""
     number = str if numbers_as_text else None
     decoder = json.JSONDecoder(
         parse_float=number,
         parse_int=number,
         parse_constant=lambda _: None,
-        object_pairs_hook=_without_repeats,
+        object_pairs_hook=_refuse_repeated_keys,
         strict=False,
     )
     with open_text(path, encoding) as file:
@@ -47,12 +48,12 @@ def scan_records(
         first = list(islice(lines, 2))
         if len(first) == 2 and _are_json_lines(first[0][1], first[1][1]):
             for where, text in chain(first, lines):
-                yield where, _line(decoder, text)
+                yield where, _parse_line(decoder, text)
             return
         file.seek(0)
-        values = list(_values(decoder, file.read(), path))
-    if len(values) == 1 and (held := _held_by(values[0][1])) is not None:
-        values = [(f"record {position}", record) for position, record in enumerate(held, 1)]
+        values = list(_parse_values(decoder, file.read(), path))
+    if len(values) == 1 and (records := _records_in(values[0][1])) is not None:
+        values = [(f"record {position}", record) for position, record in enumerate(records, 1)]
     for where, value in values:
         yield where, _as_record(value)
 
@@ -62,21 +63,16 @@ def _are_json_lines(first: str, second: str) -> bool:
     return not opens_a_document and second.startswith("{")
 
 
-def _line(decoder: json.JSONDecoder, text: str) -> Record | BadRow:
+def _parse_line(decoder: json.JSONDecoder, text: str) -> Record | BadRow:
     try:
         return _as_record(decoder.decode(text.removesuffix(",")))
     except json.JSONDecodeError as error:
-        cause = (
-            "a comma before the bracket"
-            if text[: error.pos + 1].replace(" ", "").endswith((",}", ",]"))
-            else error.msg
-        )
-        return BadRow(f"not valid JSON at column {error.colno} ({cause})")
+        return BadRow(f"not valid JSON at column {error.colno} ({error.msg}); check its quotes and commas")
     except (BadRow, ValueError, RecursionError) as error:
         return BadRow(str(error))
 
 
-def _values(decoder: json.JSONDecoder, text: str, path: Path) -> Iterator[tuple[str, Any]]:
+def _parse_values(decoder: json.JSONDecoder, text: str, path: Path) -> Iterator[tuple[str, Any]]:
     at = counted = 0
     line = 1
     while (gap := _BETWEEN_VALUES.match(text, at)) and gap.end() < len(text):
@@ -88,7 +84,7 @@ def _values(decoder: json.JSONDecoder, text: str, path: Path) -> Iterator[tuple[
         yield f"line {line}", value
 
 
-def _held_by(document: Any) -> list[Any] | None:
+def _records_in(document: Any) -> list[Any] | None:
     """The records of a whole document; None if it is itself one."""
     if isinstance(document, list):
         return document
@@ -107,12 +103,9 @@ def _as_record(value: Any) -> Record | BadRow:
     return value if isinstance(value, dict) else BadRow('not an object such as {"key": "value"}')
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> Record:
     record = dict(pairs)
     if len(record) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadRow(f"the key {key!r} is given twice")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadRow(f"the key {key!r} is given twice")
     return record

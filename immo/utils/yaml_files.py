@@ -18,13 +18,18 @@ _CURLY_QUOTES = re.compile("[\u201c\u201e].*[\u201d\u201c]|\u2018.*\u2019", re.D
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes for a number or a truth value only what surely is one.
+    """Converts only unambiguous numbers and booleans, accepts tabs, and refuses repeated keys.
 
     YAML 1.1 makes False of `no`, 8 of `010` and 750 of `12:30`, yet leaves `1e-4` as text. Here `no`, `010`
-    and `12:30` stay text, and a setting that wants a truth value or a number converts them itself.
+    and `12:30` stay text, and a setting that wants a boolean or a number converts them itself.
     """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def peek(self, index: int = 0) -> str:
+        """The scanner finds structure through this method, and copies text through another."""
+        character: str = super().peek(index)
+        return " " if character == "\t" else character
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         lines: dict[str, int] = {}
@@ -47,8 +52,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes any text that `_Loader` or another YAML reader would take for something else."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        would_be_mended = "\u00a0" in data or _CURLY_QUOTES.fullmatch(data)
-        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if would_be_mended else None)
+        needs_quotes = "\u00a0" in data or _CURLY_QUOTES.fullmatch(data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if needs_quotes else None)
 
 
 for _tag, _pattern in {
@@ -82,8 +87,14 @@ def parse_yaml(text: str, where: str) -> Any:
     # Text copied from a web page brings its code fence and its no-break spaces.
     text = _FENCED.sub(r"\1", text.lstrip("\ufeff").rstrip("\x1a"))
     text = _INDENT_AND_KEY.sub(lambda start: start[0].replace("\u00a0", " "), text)
+    indents = "".join(re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE))
+    if " " not in indents:
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    elif mixed := re.search(r"^\t+ *[^\s#]", text, re.MULTILINE):
+        line = text.count("\n", 0, mixed.start()) + 1
+        raise UserError(f"{where}, line {line}: the file is indented with tabs and spaces. Use spaces alone.")
     try:
-        documents = [document for document in _documents(text) if document is not None]
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         raise UserError(_explain(error, text, where)) from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -94,28 +105,9 @@ def parse_yaml(text: str, where: str) -> Any:
     return documents[0] if documents else None
 
 
-def _documents(text: str) -> list[Any]:
-    """Tabs that YAML stumbles on become spaces. Those inside quotes and blocks of text are kept."""
-    indents = re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)
-    if indents and not any(" " in indent for indent in indents):
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
-    while True:
-        try:
-            return list(yaml.load_all(text, _Loader))
-        except yaml.scanner.ScannerError as error:
-            at = error.problem_mark.index if error.problem_mark else len(text)
-            before, after = text[:at].rpartition("\n")[2], text[at:].partition("\n")[0].strip()
-            indents_a_value = not before.strip() and after and not after.startswith("#")
-            if text[at : at + 1] != "\t" or indents_a_value:
-                raise
-            text = text[:at] + " " + text[at:].lstrip("\t")
-
-
 def _explain(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
     problem = error.problem or "it cannot be read"
-    if "'\\t'" in problem:
-        problem = "it is indented with both tabs and spaces; use spaces alone"
-    elif "escape" in problem or "hexadecimal" in problem:
+    if "escape" in problem or "hexadecimal" in problem:
         problem = "a backslash in double quotes starts an escape; use single quotes or forward slashes"
     elif "mapping values are not allowed" in problem:
         problem = "a colon is out of place; check the indent, and put quotes around text that holds `: `"
@@ -126,7 +118,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str, where: str) -> str:
 
 
 def _check_size(value: Any, where: str) -> None:
-    """Aliases let a short file hold itself, or unfold into billions of values."""
+    """Aliases let a short file hold itself, or expand into billions of values."""
     waiting, count = [value], 0
     while waiting:
         item = waiting.pop()
@@ -134,4 +126,4 @@ def _check_size(value: Any, where: str) -> None:
             count += len(item)
             waiting += item.values() if isinstance(item, dict) else item
         if count > _MAX_VALUES:
-            raise UserError(f"{where} unfolds into more than {_MAX_VALUES:,} values. Check its aliases.")
+            raise UserError(f"{where} expands into more than {_MAX_VALUES:,} values. Check its aliases.")

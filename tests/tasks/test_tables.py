@@ -178,7 +178,6 @@ def test_workbook_cells_read_as_they_are_shown(tmp_path):
         ("q.csv", "question,answer\nBig, or small?,big\n", "row 2: more cells"),
         ("q.csv", "question,answer,Answer\nQ,x,y\n", "could both be the answer"),
         ("q.csv", "question,choices,A,B\nQ,x|y,x,y\n", "data.columns.choices"),
-        ("q.csv", "question\n\u00e9\u00e9\n".encode() + b"\xe9\n", "line 3, is not valid UTF-8"),
         ("q.csv", as_xlsx([HEADER]), "not a text file"),
         ("q.xlsx", CLEAN, "as a workbook"),
         ("q.xlsx", as_xlsx([["question", "answer"], ["Q", "=1+1"]]), "row 2: the formula in B2"),
@@ -224,7 +223,7 @@ CELLS = st.sampled_from(["None", "NA", "007", "1.10", "TRUE", "1e5"]) | st.text(
 TABLES = st.lists(st.tuples(CELLS, CELLS, CELLS, st.sampled_from("AB")), min_size=1, max_size=5)
 
 
-@given(TABLES, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+@given(TABLES, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_every_format_reads_back_what_was_written(table, delimiter, encoding):
     rows = [("question", "A", "B", "answer"), *table]
     files = {

@@ -36,6 +36,10 @@ def test_only_sure_numbers_and_truth_values_are_converted():
         DataSettings(**parse_yaml("choices: [1.10, 1.2]", "test"))
 
 
+def test_tabs_within_text_are_kept():
+    assert parse_yaml('a: "x\ty"\nb: |\n  x\n  \ty\n', "test") == {"a": "x\ty", "b": "x\n\ty\n"}
+
+
 def test_merges_may_override():
     values = parse_yaml("a: &a {x: 1, y: 1}\nb: &b {<<: *a, x: 2}\nc: {<<: *b}", "test")
     assert values["b"] == values["c"] == {"x": 2, "y": 1}

@@ -9,13 +9,13 @@ from immo.tasks.parquet import BATCH_ROWS, lazy_records
 from immo.tasks.records import Record
 from immo.utils.errors import UserError
 
-_SECONDS_TO_ANSWER = 5
+_TIMEOUT_SECONDS = 5
 
 
 def hub_records(repository: str, split: str, by_hand: str) -> Iterator[tuple[str, Record]]:
     import datasets
 
-    with _asking(repository, by_hand) as reachable:
+    with _hub_access(repository, by_hand) as reachable:
         # Unless told that it is offline, datasets retries for a long time before it looks in its cache.
         was_offline = datasets.config.HF_HUB_OFFLINE
         datasets.config.HF_HUB_OFFLINE = was_offline or not reachable
@@ -36,22 +36,22 @@ def hub_records(repository: str, split: str, by_hand: str) -> Iterator[tuple[str
 def hub_file(repository: str, name: str, by_hand: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    with _asking(repository, by_hand) as reachable:
+    with _hub_access(repository, by_hand) as reachable:
         return Path(hf_hub_download(repository, name, repo_type="dataset", local_files_only=not reachable))
 
 
 @contextmanager
-def _asking(repository: str, by_hand: str) -> Iterator[bool]:
+def _hub_access(repository: str, by_hand: str) -> Iterator[bool]:
     """Yields whether the Hub answers. Its clients' errors share no base class, so all are caught."""
     from huggingface_hub import HfApi
 
-    silence = None
+    failure = None
     try:
-        HfApi().dataset_info(repository, timeout=_SECONDS_TO_ANSWER)
+        HfApi().dataset_info(repository, timeout=_TIMEOUT_SECONDS)
     except Exception as error:
-        silence = error
+        failure = error
     try:
-        yield silence is None
+        yield failure is None
     except Exception as error:
-        cause = str(silence or error).strip().partition("\n")[0] or type(silence or error).__name__
+        cause = str(failure or error).strip().partition("\n")[0] or type(failure or error).__name__
         raise UserError(f"Cannot get {repository} from the Hugging Face Hub ({cause}).\n{by_hand}") from error

@@ -1,4 +1,4 @@
-"""What an answer column means: texts, letters or positions. It is settled for the whole file."""
+"""What an answer column means: texts, letters or positions. It is decided once for the whole file."""
 
 import re
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def read_answers(entries: Sequence[Entry], form: AnswerFormat | None, source: st
     mixed = {base: _mixed(entries, readings, base) for base in bases}
     if fitting := {base: answers for base, answers in mixed.items() if fits(answers)}:
         return _agreed(fitting, entries, source)
-    # No reading fits all. The commonest stands and the rest are bad rows, unless it leaves the base in doubt.
+    # No format fits every row, so the commonest is used. For positions, counting from 0 and 1 must agree.
     best = max(_FORMATS, key=lambda name: sum(map(bool, readings[name])))
     return _agreed({name: readings[name] for name in (bases if best in bases else [best])}, entries, source)
 
@@ -57,8 +57,8 @@ def _read(entry: Entry, form: AnswerFormat) -> str | None:
     if form == "text":
         if answer in choices:
             return answer
-        loose = _loosely(answer)
-        alike = {choice for choice in choices if _loosely(choice) == loose}
+        loose = _folded_words(answer)
+        alike = {choice for choice in choices if _folded_words(choice) == loose}
         return alike.pop() if len(alike) == 1 else None
     if form == "letter":
         place = ord(match[1].lower()) - ord("a") if (match := _LETTER.fullmatch(answer)) else -1
@@ -67,7 +67,7 @@ def _read(entry: Entry, form: AnswerFormat) -> str | None:
     return (choices[place] or None) if 0 <= place < len(choices) else None
 
 
-def _loosely(text: str) -> list[str]:
+def _folded_words(text: str) -> list[str]:
     return text.casefold().replace("\u2019", "'").split()
 
 
@@ -86,6 +86,7 @@ def _mixed(entries: Sequence[Entry], readings: dict[AnswerFormat, Answers], base
 
 
 def _agreed(readings: dict[AnswerFormat, Answers], entries: Sequence[Entry], source: str) -> Answers:
+    """The answers, if all the readings give the same."""
     for entry, *answers in zip(entries, *readings.values(), strict=True):
         if len(set(answers)) > 1:
             options = [

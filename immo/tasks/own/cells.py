@@ -10,7 +10,7 @@ from typing import Any
 
 from immo.core.episode import ImageRef
 from immo.tasks.faults import BadRow
-from immo.utils.text_files import BLANKS, as_typed
+from immo.utils.text_files import BLANKS, normalize_text
 
 MAX_CHARACTERS = 100_000
 
@@ -28,7 +28,7 @@ def text_of(cell: Any, column: str) -> str:
             raise BadRow(f"the {column} is over the limit of {MAX_CHARACTERS:,} characters")
         if not cell.isascii() and _LONE_SURROGATE.search(cell):
             raise BadRow(f"the {column} holds half of a Unicode character")
-        return as_typed(cell)
+        return normalize_text(cell)
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, BadRow):

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from immo.config.data import DataSettings
@@ -13,7 +15,7 @@ from immo.tasks.own.tables import Row, is_table
 from immo.tasks.splits import SPLITS, split_name
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
-from immo.utils.text_files import as_typed
+from immo.utils.text_files import normalize_text
 
 _HEADER = ("id", "image", "answer", "split")
 # These become bad rows, so that nobody's photos are left out in silence.
@@ -28,7 +30,7 @@ class Photos:
         self._root = root.resolve() if ".." in root.parts else root.absolute()
         self._names: dict[str, str] = {}
         self._found: dict[str, tuple[ImageRef, str] | BadRow] = {}
-        self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._listing = cache(_names_by_folded_name)
 
     def find(self, cell: str | ImageRef) -> tuple[ImageRef, str]:
         """The image, and a name for it that stays the same when its folder is moved."""
@@ -65,21 +67,19 @@ class Photos:
     def _in_any_case(self, path: Path) -> Path | None:
         folder = Path(path.anchor)
         for part in path.parts[1:]:
-            if not os.path.exists(folder / part):  # noqa: PTH110
-                names = self._listing(folder).get(_folded(part), [])
-                if len(names) != 1:
-                    return None
-                part = names[0]
-            folder /= part
+            names = [part] if os.path.exists(folder / part) else self._listing(folder)[_folded(part)]  # noqa: PTH110
+            if len(names) != 1:
+                return None
+            folder /= names[0]
         return folder
 
-    def _listing(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._listings:
-            _, folders, files = next(os.walk(folder), ("", [], []))
-            self._listings[folder] = {}
-            for name in folders + files:
-                self._listings[folder].setdefault(_folded(name), []).append(name)
-        return self._listings[folder]
+
+def _names_by_folded_name(folder: Path) -> dict[str, list[str]]:
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    names = defaultdict(list)
+    for name in folders + files:
+        names[_folded(name)].append(name)
+    return names
 
 
 def folder_rows(folder: Path, settings: DataSettings) -> Iterator[Row]:
@@ -122,4 +122,4 @@ def _photos_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _folded(name: str) -> str:
-    return as_typed(name).casefold()
+    return normalize_text(name).casefold()

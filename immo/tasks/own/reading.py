@@ -26,7 +26,7 @@ MAX_CHOICES = 2_000
 
 @dataclass(slots=True)
 class _Draft:
-    """A row whose cells are read, but whose choices and answer wait on the rest of their columns."""
+    """A row whose cells are read, but whose choices and answer depend on the other rows."""
 
     position: int
     where: str
@@ -44,7 +44,7 @@ class _Draft:
 
 
 def read_own(path: Path, settings: DataSettings) -> tuple[list[Example], int]:
-    """Every sound row of a table or a folder of photos, and how many rows were skipped."""
+    """Every good row of a table or a folder of photos, and how many rows were skipped."""
     if path.is_dir():
         rows, photos = folder_rows(path, settings), Photos(path)
     else:
@@ -62,12 +62,12 @@ def read_own(path: Path, settings: DataSettings) -> tuple[list[Example], int]:
         draft.question = draft.question or settings.question or ""
         draft.choices = draft.choices or shared
     _check(drafts, shared, faults)
-    _settle_answers(drafts, shared if are_photos else (), settings, faults)
-    sound = [draft for draft in drafts if draft.position not in faults]
+    _resolve_answers(drafts, shared if are_photos else (), settings, faults)
+    good = [draft for draft in drafts if draft.position not in faults]
     faults.settle(settings.skip_bad_rows)
-    if not sound:
+    if not good:
         raise UserError(f"{path} holds no problems. It needs a question or an image on each row.")
-    return _examples(sound, by_class=bool(shared)), len(faults)
+    return _examples(good, by_class=bool(shared)), len(faults)
 
 
 def _draft_all(
@@ -202,7 +202,7 @@ def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> Non
             faults.add(draft.position, draft.where, fault)
 
 
-def _settle_answers(
+def _resolve_answers(
     drafts: list[_Draft], labels: tuple[str, ...], settings: DataSettings, faults: Faults
 ) -> None:
     keyed = [draft for draft in drafts if draft.answer and draft.choices]
@@ -245,7 +245,7 @@ def _own_family(draft: _Draft) -> str:
 
 
 def _families(drafts: list[_Draft]) -> dict[str, str]:
-    """Groups and /images to a common name: two groups that share a photo must stay together too."""
+    """Union-find over groups and images (named /IMAGE), so that groups sharing a photo stay together."""
     parents: dict[str, str] = {}
 
     def root(name: str) -> str:

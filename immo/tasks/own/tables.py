@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from immo.config.data import DataSettings
 from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.columns import header_score
-from immo.tasks.own.workbooks import sheets
+from immo.tasks.own.workbooks import open_sheets
 from immo.tasks.parquet import read_parquet
 from immo.tasks.records import scan_records
 from immo.utils.errors import UserError
@@ -56,7 +56,7 @@ def _from_parquet(path: Path, _: DataSettings) -> Iterator[Row]:
 
 
 def _from_workbook(path: Path, settings: DataSettings) -> Iterator[Row]:
-    with sheets(path, settings.sheet) as found:
+    with open_sheets(path, settings.sheet) as found:
         tops = {name: list(islice(rows, HEADER_WITHIN_ROWS)) for name, rows in found.items()}
         names = [name for name, top in tops.items() if _best_header(top, settings)[0]]
         if len(names) > 1:
@@ -67,32 +67,32 @@ def _from_workbook(path: Path, settings: DataSettings) -> Iterator[Row]:
                 f"{path} has problems on several sheets: {', '.join(names)}. "
                 "Choose with --set data.sheet=NAME."
             )
-        name = names[0] if names else next(iter(found))
-        yield from _below_header(chain(tops[name], found[name]), path, settings, ragged=True)
+        rows = (row for name in (names or list(found))[:1] for row in chain(tops[name], found[name]))
+        yield from _below_header(rows, path, settings, ragged=True)
 
 
 def _from_text(path: Path, settings: DataSettings) -> Iterator[Row]:
     with open_text(path, settings.encoding, newline="") as file:
         delimiter = _delimiter(list(islice(file, HEADER_WITHIN_ROWS)), settings)
-        quoting = delimiter != "\t" or _has_sound_quotes(file, path)
+        quoting = delimiter != "\t" or _has_paired_quotes(file, path)
         yield from _below_header(_split(file, path, delimiter, quoting), path, settings, ragged=False)
 
 
 def _delimiter(lines: list[str], settings: DataSettings) -> str:
-    """The one under which some line best reads as a header."""
+    """The delimiter that splits one of the lines into the most known column names."""
     if lines and (declared := _DECLARED_DELIMITER.match(lines[0])):
         return declared[1]
 
-    def merit(delimiter: str) -> tuple[int, int]:
+    def header_fit(delimiter: str) -> tuple[int, int]:
         rows = [next(csv.reader([line[:20_000].rstrip("\r\n")], delimiter=delimiter), []) for line in lines]
         score, at = _best_header(rows, settings)
         return score, len(rows[at]) if rows else 0
 
-    return max(_DELIMITERS, key=merit)
+    return max(_DELIMITERS, key=header_fit)
 
 
-def _has_sound_quotes(file: TextIO, path: Path) -> bool:
-    """Spreadsheets quote the cells of a TSV file. Other programs leave quotes as the text that they are."""
+def _has_paired_quotes(file: TextIO, path: Path) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Other programs write quotes as plain text."""
     try:
         return all(True for _ in _split(file, path, "\t", quoting=True))
     except UserError:
@@ -130,7 +130,7 @@ def _best_header(rows: Sequence[Sequence[Any]], settings: DataSettings) -> tuple
 def _below_header(
     rows: Iterable[Sequence[Any]], path: Path, settings: DataSettings, *, ragged: bool
 ) -> Iterator[Row]:
-    """Rows have a spreadsheet's numbers. Unless `ragged`, a cell past the header means a stray delimiter."""
+    """Numbers rows as a spreadsheet does. Unless `ragged`, more cells than the header has make a bad row."""
     numbered = enumerate(rows, 1)
     top = list(islice(numbered, HEADER_WITHIN_ROWS))
     score, at = _best_header([cells for _, cells in top], settings)

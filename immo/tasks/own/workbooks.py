@@ -4,10 +4,9 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,81 +19,56 @@ _MAX_MERGED_ROWS = 100_000
 
 Cells = list[str | BadRow]
 
+_DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, LookupError, ValueError, TypeError, SyntaxError)
 _MERGED = re.compile(rb"<(?:\w+:)?mergeCell\s+ref=.([A-Z]+\d+:[A-Z]+\d+)")
 _DIGITS_FORMAT = re.compile(r"(?P<thousands>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
 _ESCAPED_CHARACTER = re.compile(r"_x(00[01][0-9A-F])_")
 
 
 @contextmanager
-def sheets(path: Path, wanted: str | None) -> Iterator[dict[str, Iterator[Cells]]]:
+def open_sheets(path: Path, wanted: str | None) -> Iterator[dict[str, Iterator[Cells]]]:
     """The rows of the wanted sheet, or else of each visible one, by the sheet's name."""
-    import openpyxl
+    from openpyxl import load_workbook
 
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
-
-        @cache
-        def book(results: bool) -> Any:
-            return stack.enter_context(
-                closing(openpyxl.load_workbook(path, read_only=True, data_only=results))
-            )
-
-        with _refusing_damage(path):
-            archive = stack.enter_context(zipfile.ZipFile(path))
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
+            archive = zipfile.ZipFile(file)
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(f"{path} unpacks to over the limit of 1 GiB. Save it as CSV.")
-            found = {sheet.title: sheet for sheet in book(False).worksheets}
-        if any(name.startswith("xl/media/") for name in archive.namelist()):
-            say(f"Pictures pasted into {path} are not read. Only files named in its image column are.")
-        if wanted is not None and wanted not in found:
-            raise UserError(f"{path}: {unknown('sheet', wanted, found)}")
-        visible = [name for name, sheet in found.items() if sheet.sheet_state == "visible"] or list(found)
-        if not visible:
-            raise UserError(f"{path} has no sheet of cells. Add one with your problems.")
-        yield {name: _rows(path, archive, book, name) for name in ([wanted] if wanted else visible)}
-
-
-@contextmanager
-def _refusing_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        OSError,
-        LookupError,
-        ValueError,
-        TypeError,
-        SyntaxError,
-    ) as error:
+            if any(name.startswith("xl/media/") for name in archive.namelist()):
+                say(f"Pictures pasted into {path} are not read. Only files named in its image column are.")
+            # openpyxl gives a cell's formula or its saved result, never both.
+            formulas, results = (load_workbook(file, read_only=True, data_only=on) for on in (False, True))
+            sheets = {sheet.title: sheet for sheet in formulas.worksheets}
+            if wanted is not None and wanted not in sheets:
+                raise UserError(f"{path}: {unknown('sheet', wanted, sheets)}")
+            visible = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
+            names = [wanted] if wanted else visible or sheets
+            yield {name: _rows(sheets[name], results[name], archive) for name in names}
+    except _DAMAGE as error:
         raise UserError(
             f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx, without a password."
         ) from error
 
 
-def _rows(path: Path, archive: zipfile.ZipFile, book: Callable[[bool], Any], name: str) -> Iterator[Cells]:
-    with _refusing_damage(path):
-        merged = _merged_downward(archive.read(book(False)[name]._worksheet_path))
-        carried: dict[int, tuple[int, str | BadRow]] = {}
-        results = _numbered(book, name, results=True)
-        for number, row in _numbered(book, name, results=False):
-            cells = [_shown(cell) for cell in row]
-            if any(cell.data_type == "f" for cell in row):
-                saved = next(cells for at, cells in results if at == number)
-                cells = [_result(*pair) for pair in zip(row, saved, strict=False)]
-            for column, last in merged.get(number, ()):
-                carried[column] = (last, cells[column] if column < len(cells) else "")
-            for column, (last, value) in carried.items():
-                if number <= last:
-                    cells += [""] * (column + 1 - len(cells))
-                    cells[column] = value
-            yield cells
-
-
-def _numbered(book: Callable[[bool], Any], name: str, *, results: bool) -> Iterator[tuple[int, Any]]:
-    sheet = book(results)[name]
-    sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
-    yield from enumerate(sheet.iter_rows(), 1)
+def _rows(formulas: Any, results: Any, archive: zipfile.ZipFile) -> Iterator[Cells]:
+    for sheet in (formulas, results):
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
+    merged = _merged_downward(archive.read(formulas._worksheet_path))
+    carried: dict[int, tuple[int, str | BadRow]] = {}
+    result_rows = enumerate(results.iter_rows(), 1)
+    for number, row in enumerate(formulas.iter_rows(), 1):
+        cells = [_cell_text(cell) for cell in row]
+        if any(cell.data_type == "f" for cell in row):
+            saved = next(cells for at, cells in result_rows if at == number)
+            cells = [_result(*pair) for pair in zip(row, saved, strict=False)]
+        for column, last in merged.get(number, ()):
+            carried[column] = (last, cells[column] if column < len(cells) else "")
+        for column, (last, value) in carried.items():
+            if number <= last:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = value
+        yield cells
 
 
 def _merged_downward(xml: bytes) -> dict[int, list[tuple[int, int]]]:
@@ -114,10 +88,10 @@ def _result(formula: Any, saved: Any) -> str | BadRow:
         return BadRow(
             f"the formula in {formula.coordinate} has no saved result; open the workbook and save it"
         )
-    return _shown(saved)
+    return _cell_text(saved)
 
 
-def _shown(cell: Any) -> str | BadRow:
+def _cell_text(cell: Any) -> str | BadRow:
     value = cell.value
     if value is None:
         return ""
@@ -126,13 +100,13 @@ def _shown(cell: Any) -> str | BadRow:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format or "")
+        return _format_number(value, cell.number_format or "")
     if isinstance(value, datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return _ESCAPED_CHARACTER.sub(lambda escape: chr(int(escape[1], 16)), str(value))
 
 
-def _number(value: float, number_format: str) -> str:
+def _format_number(value: float, number_format: str) -> str:
     """7 formatted as 000 is 007, and 1.1 formatted as 0.00 is 1.10."""
     form = _DIGITS_FORMAT.fullmatch(number_format)
     if not form:

@@ -77,11 +77,11 @@ def derive_queries(path: Path) -> list[Query]:
     """EPIC-KITCHENS has no queries, so each action narrated only once in its video becomes one."""
     queries = []
     for video, spans in _epic(path).items():
-        recording, said = _recording(spans), Counter(span.text for span in spans)
+        recording, counts = _recording(spans), Counter(span.text for span in spans)
         queries += [
             Query(f"{video}/{n}", f"When did I {span.text}?", recording, span.start, span.end)
             for n, span in enumerate(spans)
-            if said[span.text] == 1
+            if counts[span.text] == 1
         ]
     return queries
 
@@ -148,8 +148,8 @@ def _ego4d(path: Path) -> dict[str, Recording]:
     with _document(path, "Ego4D narration") as document:
         for video, passes in document.items():
             # Two people narrated each video. A redacted one has no pass at all.
-            told = [passes.get(f"narration_pass_{n}") or {} for n in (1, 2)]
-            if (chosen := next((one for one in told if one.get("narrations")), None)) is None:
+            candidates = [passes.get(f"narration_pass_{n}") or {} for n in (1, 2)]
+            if (chosen := next((each for each in candidates if each.get("narrations")), None)) is None:
                 continue
             lines = sorted(
                 Line(round(float(entry["timestamp_sec"]), 1), _untagged(entry["narration_text"]))

@@ -1,0 +1,49 @@
+import pytest
+
+from immo.config.data import DataSettings
+from immo.utils.errors import UserError
+from immo.utils.text_files import open_text
+
+HEADER = "question,answer\n"
+WESTERN = HEADER + "Welche Farbe hat die Tür?,grün\nHow much?,5 €\n"
+RUSSIAN = HEADER + "Какого цвета дверь?,красная\nЧто это?,кот\n"  # noqa: RUF001
+
+
+def read(folder, content, encoding=None):
+    (folder / "q.csv").write_bytes(content)
+    with open_text(folder / "q.csv", encoding) as file:
+        return file.read()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        (WESTERN, "cp1252", "cp1252"),
+        (HEADER + "Is it open?,yes\n" * 20_000 + "Is the café open?,no\n", "cp1252", "cp1252"),
+        (RUSSIAN, "cp1251", "cp1251"),
+        (HEADER + "ドアは何色ですか?,赤\nこれは何?,猫\n", "shift_jis", "cp932"),
+        (HEADER + "门是什么颜色?,红色\n这是什么?,猫\n", "gbk", "gb18030"),
+        (RUSSIAN, "utf-16", "utf-16"),
+        (RUSSIAN, "utf-16-le", "utf-16-le"),
+        (WESTERN, "utf-16-be", "utf-16-be"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_other_encodings_are_read_and_named(tmp_path, capsys, text, encoding, named):
+    assert read(tmp_path, text.encode(encoding)) == text
+    assert f"is read as {named}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("text", ["", HEADER, RUSSIAN, "1+AGE-2 ~{ab~}"])
+def test_utf8_is_read_without_a_notice(tmp_path, capsys, text, encoding):
+    assert read(tmp_path, text.encode(encoding)) == text
+    assert not capsys.readouterr().err
+
+
+def test_a_given_encoding_is_used_and_checked(tmp_path):
+    assert read(tmp_path, WESTERN.replace("€", "").encode("cp850"), "cp850") == WESTERN.replace("€", "")
+    with pytest.raises(UserError, match="not valid utf-8 text"):
+        read(tmp_path, RUSSIAN.encode("cp1251"), "utf-8")
+    with pytest.raises(ValueError, match="Unknown encoding"):
+        DataSettings(encoding="cyrilic")
