@@ -9,7 +9,6 @@ import typer
 
 from immo.cli.commands import (
     ask,
-    demo,
     economy,
     evaluate,
     export,
@@ -20,6 +19,7 @@ from immo.cli.commands import (
     society,
     train,
 )
+from immo.cli.commands.demo import demo as demo_command
 from immo.utils.errors import UserError
 from immo.utils.terminal import console, printable
 
@@ -46,7 +46,7 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Inner monologues and societies of mind that can be trained."""
 
-    app.command("demo")(demo.demo)
+    app.command("demo")(demo_command)
     resumes = "The same command resumes it."
     app.command("prep", help=f"Have a teacher turn rationales into dialogues. {resumes}")(
         train.stage_command("prep")
