@@ -1,5 +1,6 @@
 """What decides an eval's transcripts, and so which folder is its own."""
 
+import glob
 import json
 import re
 from collections.abc import Mapping
@@ -42,16 +43,24 @@ def eval_settings(
     return dict(json.loads(json.dumps(settings)))
 
 
-def eval_folder(ensemble: Ensemble, task: Task, society: Society, *, swap_images: bool = False) -> Path:
-    """A folder of its own for each choice of weights, data and settings: in the run, if there is one."""
+def eval_folder(
+    ensemble: Ensemble,
+    task: Task,
+    society: Society,
+    *,
+    swap_images: bool = False,
+    parent: Path | None = None,
+    prefix: str = "",
+) -> Path:
+    """A folder of its own for each choice of weights, data and settings: by default in the run, if any."""
     setup, settings = (
         ensemble.setup,
         eval_settings(ensemble, society, problem_digests(task.examples), swap_images),
     )
     words = [Path(task.name).stem[:40], task.split, society.name, setup.stage, "swapped" * swap_images]
-    stem = re.sub(r"[^\w-]+", "_", "-".join(filter(None, words)))
-    parent = setup.run.evals if setup.run else EVALS_WITHOUT_A_RUN
+    stem = prefix + re.sub(r"[^\w-]+", "_", "-".join(filter(None, words)))
+    parent = parent or (setup.run.evals if setup.run else EVALS_WITHOUT_A_RUN)
     # An earlier release may have given the same eval another digest.
-    begun = (file.parent for file in sorted(parent.glob(f"{stem}-*/eval.json")))
+    begun = (file.parent for file in sorted(parent.glob(f"{glob.escape(stem)}-*/eval.json")))
     same = (folder for folder in begun if not EvalFolder(folder).differences(settings))
     return next(same, parent / f"{stem}-{digest(settings)[:8]}")

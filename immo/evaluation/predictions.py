@@ -31,7 +31,7 @@ def predict(ensemble: Ensemble, task: Task, out: Path) -> list[Record]:
     if out.suffix.lower() not in _WRITERS or out.is_dir():
         raise UserError(f"--out {out} must name a .csv or .xlsx file.")
     society = ensemble.society()
-    work = EvalFolder(out.with_name(f".{out.name}.{eval_folder(ensemble, task, society).name}"))
+    work = EvalFolder(eval_folder(ensemble, task, society, parent=out.parent, prefix=f".{out.name}."))
     announce(ensemble, society, task)
     result = evaluate(ensemble, task, society=society, folder=work.path)
     if not processes.is_main_process():

@@ -51,8 +51,10 @@ def grid(axes: Sequence[str]) -> list[dict[str, Any]]:
 def sweep(points: Sequence[Point], root: Path | None = None) -> list[Record]:
     """Each point's result, with its `settings` and its paired test against the first point."""
     societies = [point.ensemble.society() for point in points]
-    folders = [eval_folder(p.ensemble, p.task, society) for p, society in zip(points, societies, strict=True)]
-    folders = [root / folder.name if root else folder for folder in folders]
+    folders = [
+        eval_folder(p.ensemble, p.task, society, parent=root)
+        for p, society in zip(points, societies, strict=True)
+    ]
     if repeats := len(folders) - len(set(folders)):
         say(
             f"Warning: {repeats} point(s) repeat another, as a swept setting has no effect on them.", "yellow"
