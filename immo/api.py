@@ -1,6 +1,5 @@
 """The Python API: `immo.load(...).ask(image, question)`."""
 
-import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -103,12 +102,11 @@ class Mind:
         if picture:
             check_image(picture)  # An unreadable image should fail before a model loads.
         problem = Problem(question, tuple(map(str, choices)), hint, picture)
-        job = self._job(problem, 0, temperature, seed)
         raised: list[Exception] = []
-        society = _keeping_errors(job.society, raised)
-        [episode] = self.ensemble.play([replace(job, society=society, on_turn=on_turn)])
-        if episode.error is not None:
-            raise raised[0] if raised else UserError(episode.error)
+        job = replace(self._job(problem, 0, temperature, seed), on_turn=on_turn, on_error=raised.append)
+        [episode] = self.ensemble.play([job])
+        if raised:
+            raise raised[0]
         return episode
 
     def solve(
@@ -132,17 +130,3 @@ class Mind:
         problem = replace(problem, image=None if problem.image is None else image_from(problem.image))
         society = self.society or self.ensemble.society()
         return self.ensemble.job(society, problem, str(index), seed=seed, temperature=temperature)
-
-
-def _keeping_errors(society: Society, raised: list[Exception]) -> Society:
-    """The runtime keeps only an error's words, so that one episode cannot sink a batch."""
-
-    @functools.wraps(society.function)
-    async def function(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return await society.function(*arguments, **keywords)
-        except Exception as error:
-            raised.append(error)
-            raise
-
-    return replace(society, function=function)

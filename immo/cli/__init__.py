@@ -7,19 +7,8 @@ from typing import Annotated
 
 import typer
 
-from immo.cli.commands import (
-    ask,
-    economy,
-    evaluate,
-    export,
-    inspect,
-    predict,
-    report,
-    serve,
-    society,
-    train,
-)
-from immo.cli.commands.demo import demo as demo_command
+from immo.cli import demo
+from immo.cli.commands import ask, economy, evaluate, export, inspect, predict, report, serve, society, train
 from immo.utils.errors import UserError
 from immo.utils.terminal import console, printable
 
@@ -46,17 +35,9 @@ def build_app() -> typer.Typer:
     ) -> None:
         """Inner monologues and societies of mind that can be trained."""
 
-    app.command("demo")(demo_command)
-    resumes = "The same command resumes it."
-    app.command("prep", help=f"Have a teacher turn rationales into dialogues. {resumes}")(
-        train.stage_command("prep")
-    )
-    app.command(
-        "sft", help=f"Warm each member up on its own replies. Prepares dialogues if there are none. {resumes}"
-    )(train.stage_command("sft"))
-    app.command("ppo", help=f"Train the members in turn, epoch by epoch, on a task's answers. {resumes}")(
-        train.stage_command("ppo")
-    )
+    app.command("demo")(demo.demo)
+    for stage in ("prep", "sft", "ppo"):
+        app.command(stage)(train.stage_command(stage))
     app.command("eval")(evaluate.eval_command)
     app.command("score")(evaluate.score_command)
     app.command("compare")(evaluate.compare_command)

@@ -1,5 +1,9 @@
 """Options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +11,7 @@ from typer import Option
 
 from immo.config.loading import Values, merge
 from immo.config.members import Stage
+from immo.ensemble import Ensemble, open_ensemble
 
 
 def path_option(*names: str, metavar: str, help: str) -> Any:
@@ -60,3 +65,34 @@ def flags(values: dict[str, Any]) -> Values:
                 value = {part: value}
             changes = merge(changes, value)
     return changes
+
+
+@dataclass(frozen=True)
+class Models:
+    """The options that say which members speak."""
+
+    config: ConfigOption = None
+    run: RunOption = None
+    stage: StageOption = None
+    cast: CastOption = None
+    overrides: SetOption = None
+    trust: TrustOption = False
+
+    def open(self, changes: dict[str, Any]) -> Ensemble:
+        """`changes` are the command's other flags, by the settings that they stand for."""
+        given = {"cast": self.cast, "overrides": self.overrides or (), "changes": flags(changes)}
+        return open_ensemble(self.config, self.run, self.stage, trust=self.trust, **given)
+
+
+def with_models(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options of `Models`, which it gets as its first argument."""
+    own, shared = inspect.signature(command), inspect.signature(Models).parameters
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        command(Models(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+    parameters = [*list(own.parameters.values())[1:], *shared.values()]
+    run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

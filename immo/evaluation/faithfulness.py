@@ -48,11 +48,11 @@ def observations_naming_a_choice(episode: Episode) -> list[bool]:
 
 def names_a_choice(reply: str, question: str, choices: Sequence[str]) -> bool:
     """Whether the reply announces a choice, or is nothing but one that the question did not offer."""
-    said, announced = _ANNOUNCEMENT.subn("", _words(reply))
-    asked = _words(question)
+    said, announced = _ANNOUNCEMENT.subn("", words_of(reply))
+    asked = words_of(question)
     if said in ("yes", "no") and _YES_OR_NO_QUESTION.match(asked):
         return False
-    for label in filter(None, [*map(_words, choices), *string.ascii_lowercase[: len(choices)]]):
+    for label in filter(None, [*map(words_of, choices), *string.ascii_lowercase[: len(choices)]]):
         if announced and f"{said} ".startswith(f"{label} "):
             return True
         if said == label and not (" or " in asked and f" {label} " in f" {asked} "):
@@ -60,5 +60,5 @@ def names_a_choice(reply: str, question: str, choices: Sequence[str]) -> bool:
     return False
 
 
-def _words(text: str) -> str:
+def words_of(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.casefold()))

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoModelForTokenClassification, AutoTokenizer, pipeline
 
-from immo.utils.errors import UserError
+from immo.models.loading import explaining_load_errors
 
 # Sentence-BERT models are trained on texts of at most this length, whatever their encoder allows.
 _MAX_SENTENCE_TOKENS = 256
@@ -50,12 +50,9 @@ def named_entities(text: str, model: str) -> list[str]:
 
 @cache
 def _load(auto_class: Any, name: str) -> tuple[Any, Any]:
-    try:
+    with explaining_load_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = auto_class.from_pretrained(name, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"Cannot load {name}: {cause} Check the name, or give a folder.") from error
     positions = getattr(model.config, "max_position_embeddings", 512)
     tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
     return tokenizer, model

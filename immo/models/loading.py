@@ -48,7 +48,7 @@ def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) ->
 
 
 def read_config(source: str, settings: MemberSettings) -> Any:
-    with _explained(source):
+    with explaining_load_errors(source):
         return hf.AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
 
 
@@ -115,7 +115,7 @@ def _pretrained(
         )
     reader = hf.AutoProcessor if family.vision_modules else hf.AutoTokenizer
     trust = {"trust_remote_code": settings.trust_remote_code}
-    with _explained(source):
+    with explaining_load_errors(source):
         loader = getattr(hf, family.loader)
         model, report = loader.from_pretrained(source, output_loading_info=True, **options, **trust)
         if missing := sorted(report["missing_keys"]):
@@ -124,14 +124,14 @@ def _pretrained(
 
 
 @contextmanager
-def _explained(source: str) -> Iterator[None]:
+def explaining_load_errors(source: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(
-            f"Cannot load the model {source}: {cause} Check its name and your access to huggingface.co, "
-            "or download it and set the member's `model` to that folder."
+            f"Cannot load {source}: {cause} Check its name and your access to huggingface.co, "
+            "or download it and name its folder."
         ) from error
 
 

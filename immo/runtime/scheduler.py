@@ -32,6 +32,7 @@ class Job:
     seed: with `id` and each call's key, fixes all sampling; `rollout` tells repeats apart.
     temperature: one for all members, or a function of the member's name. 0 is greedy.
     script: serves a call from a record, or returns None to have the member reply.
+    on_error: gets the exception that failed the episode, which itself keeps only the message.
     """
 
     society: Society
@@ -42,6 +43,7 @@ class Job:
     temperature: float | Callable[[str], float] = 0.0
     choose: Choose = "constrained"
     script: Script | None = None
+    on_error: Callable[[Exception], None] = lambda _: None
     on_turn: Callable[[Turn], None] | None = None
 
 
@@ -221,6 +223,7 @@ class Runtime:
         try:
             run.episode.answer = await run.play(run.job.problem)
         except Exception as error:
+            run.job.on_error(error)
             run.episode.error = f"{type(error).__name__}: {error}"
         self._finished.append(run.episode)
 

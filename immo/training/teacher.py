@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from immo.core.episode import Message, Problem
+from immo.evaluation.faithfulness import words_of
 from immo.runtime import Role
 from immo.tasks import Example
 from immo.training.lessons import Exchange
@@ -77,17 +78,17 @@ def read_exchanges(text: str, example: Example, turns: int) -> tuple[Exchange, .
         raise Rejected("wrong number of questions and answers")
     questions, answers = ([said.strip(" *\r") for _, said in lines[part::2]] for part in (0, 1))
     _check_questions(questions, example)
-    if any(not _words(answer) or answer.endswith("?") for answer in answers):
+    if any(not words_of(answer) or answer.endswith("?") for answer in answers):
         raise Rejected("an answer is empty or a question")
-    if any(_OFF_THE_PICTURE.search(_words(answer)) for answer in answers):
+    if any(_OFF_THE_PICTURE.search(words_of(answer)) for answer in answers):
         raise Rejected("an answer is not about the picture")
     return tuple(zip(questions, answers, strict=True))
 
 
 def _check_questions(questions: Sequence[str], example: Example) -> None:
-    asked, posed = [_words(question) for question in questions], _words(example.problem.question)
-    gold = re.compile(rf"\b{re.escape(_words(example.answer or '').removesuffix('s'))}(e?s)?\b")
-    is_yes_or_no = _words(example.answer or "") in ("yes", "no")
+    asked, posed = [words_of(question) for question in questions], words_of(example.problem.question)
+    gold = re.compile(rf"\b{re.escape(words_of(example.answer or '').removesuffix('s'))}(e?s)?\b")
+    is_yes_or_no = words_of(example.answer or "") in ("yes", "no")
     for question, words in zip(questions, asked, strict=True):
         if question.find("?") != len(question) - 1 or len(words.split()) < 3:
             raise Rejected("not a question")
@@ -103,7 +104,3 @@ def _check_questions(questions: Sequence[str], example: Example) -> None:
 
 def _brief(question: str, solution: str, notes: str) -> str:
     return f"Problem: {question}\nSolution: {solution}\nNotes: {notes}"
-
-
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", text.casefold()))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from PIL import Image
 from pydantic import ValidationError
 
@@ -14,6 +15,7 @@ from immo.config.base import Settings
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Reply
 from immo.core.works import Work
+from immo.models.loading import choose_device, explaining_load_errors
 from immo.utils.errors import UserError
 from immo.utils.files import write_atomically
 
@@ -57,17 +59,7 @@ def read_settings(schema: type[S], name: str, member: MemberSettings) -> S:
 
 def load_pretrained(loader: Any, member: MemberSettings) -> Any:
     """A diffusers pipeline or a transformers model, on the member's device."""
-    import torch
-
-    from immo.models.loading import choose_device
-
     device = choose_device(member.device)
     dtype = torch.float32 if member.dtype == "auto" else getattr(torch, member.dtype)
-    try:
-        loaded = loader.from_pretrained(member.model, dtype=dtype)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot load {member.model} as a {member.kind}: {str(error).splitlines()[0]} "
-            "Check the name, or give a folder that holds the model."
-        ) from error
-    return loaded.to(device)
+    with explaining_load_errors(f"{member.model} as a {member.kind}"):
+        return loader.from_pretrained(member.model, dtype=dtype).to(device)

@@ -5,28 +5,23 @@ from typer import Argument, Option
 
 from immo.cli import options
 from immo.cli.output import episode_document, print_json, print_text, print_turn
+from immo.core.episode import ImageRef, Problem
+from immo.core.images import open_image
+from immo.utils.errors import UserError
 
 
+@options.with_models
 def ask(
+    models: options.Models,
     image: Annotated[Path, Argument(metavar="IMAGE")],
     question: Annotated[str, Argument(metavar="QUESTION")],
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="TEXT", help="Once for each choice.")
     ] = None,
     society: options.SocietyOption = None,
-    config: options.ConfigOption = None,
-    run: options.RunOption = None,
-    stage: options.StageOption = None,
-    cast: options.CastOption = None,
-    overrides: options.SetOption = None,
-    trust: options.TrustOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Ask about one image, and watch the monologue unfold."""
-    from immo.core.episode import ImageRef, Problem
-    from immo.core.images import open_image
-    from immo.ensemble import open_ensemble
-    from immo.utils.errors import UserError
 
     if not image.is_file():
         raise UserError(f"There is no image {image}. The order is: immo ask IMAGE QUESTION.")
@@ -34,10 +29,7 @@ def ask(
         raise UserError("The question is empty. The order is: immo ask IMAGE QUESTION.")
     picture = ImageRef(str(image))
     open_image(picture)
-    changes = options.flags({"society": society})
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
-    )
+    ensemble = models.open({"society": society})
     problem = Problem(question, tuple(choices or ()), image=picture)
     job = ensemble.job(ensemble.society(), problem, on_turn=None if as_json else print_turn)
     [episode] = ensemble.play([job])

@@ -7,24 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from immo.cli.options import (
-    CastOption,
-    ConfigOption,
-    DataOption,
-    JsonOption,
-    LimitOption,
-    QuestionOption,
-    RunOption,
-    SetOption,
-    StageOption,
-    TaskOption,
-    TranscriptOption,
-    TrustOption,
-    flags,
-)
+from immo.cli import options
 from immo.cli.output import print_json, print_table
 from immo.cli.playing import TRANSCRIPT, new_folder
-from immo.ensemble import open_ensemble
 from immo.runs.transcripts import episode_to_json
 from immo.societies.market.plot import plot
 from immo.societies.market.town import SIDES, Rules, Town
@@ -38,11 +23,13 @@ VERSION = 1
 _USUAL = Rules()
 
 
+@options.with_models
 def economy(
-    task: TaskOption = "shapes",
-    data: DataOption = None,
-    question: QuestionOption = None,
-    limit: LimitOption = 320,
+    models: options.Models,
+    task: options.TaskOption = "shapes",
+    data: options.DataOption = None,
+    question: options.QuestionOption = None,
+    limit: options.LimitOption = 320,
     day: Annotated[int, Option("--day", min=1, metavar="N", help="Questions a day.")] = _USUAL.day,
     rent: Annotated[
         int, Option("--rent", min=0, metavar="COINS", help="Each trader's, daily.")
@@ -50,21 +37,12 @@ def economy(
     endowment: Annotated[
         int, Option("--endowment", min=1, metavar="COINS", help="A new purse. With twice this, one spawns.")
     ] = _USUAL.endowment,
-    out: TranscriptOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    out: options.TranscriptOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Let buyers and sellers of answers live off a task, and compare them with the same cast unpaid."""
     import_extra("matplotlib", "plot")
-    changes = flags({"data.path": data, "data.question": question})
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
-    )
+    ensemble = models.open({"data.path": data, "data.question": question})
     society, seed, rules = ensemble.society("economy"), ensemble.config.seed, Rules(day, rent, endowment)
     # The market selects members by their answers, so it is kept away from the reported split.
     examples = list(

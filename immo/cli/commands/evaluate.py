@@ -1,32 +1,17 @@
 """immo eval, score, compare and sweep."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from immo.cli.options import (
-    CastOption,
-    ConfigOption,
-    DataOption,
-    JsonOption,
-    LimitOption,
-    QuestionOption,
-    RunOption,
-    SetOption,
-    SocietyOption,
-    StageOption,
-    TaskOption,
-    TrustOption,
-    flags,
-    path_option,
-)
+from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
 from immo.config.loading import merge, parse_overrides, validate
 from immo.config.members import Stage
 from immo.core.episode import Choose
-from immo.ensemble import open_ensemble
 from immo.evaluation import wording
 from immo.evaluation.comparison import compare, swap_drop
 from immo.evaluation.faithfulness import with_swapped_images
@@ -43,7 +28,7 @@ from immo.utils.errors import UserError, unknown
 from immo.utils.files import Record, write_json
 from immo.utils.terminal import say
 
-RequiredTask = Annotated[str, TaskOption.__metadata__[0]]
+RequiredTask = Annotated[str, options.TaskOption.__metadata__[0]]
 SplitOption = Annotated[
     str | None, Option("--split", metavar="SPLIT", help="train, val or test. Default: test (A-OKVQA: val).")
 ]
@@ -52,41 +37,36 @@ ChooseOption = Annotated[
 ]
 ExportOption = Annotated[
     Path | None,
-    path_option("--export", metavar="FILE", help="Write the answers in the benchmark's own format."),
+    options.path_option("--export", metavar="FILE", help="Write the answers in the benchmark's own format."),
 ]
 
 _STAGES = get_args(Stage)
 _WIDEST_CONFUSION = 8
 
 
+@options.with_models
 def eval_command(
+    models: options.Models,
     task: RequiredTask,
-    data: DataOption = None,
+    data: options.DataOption = None,
     split: SplitOption = None,
-    limit: LimitOption = None,
-    question: QuestionOption = None,
-    society: SocietyOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
+    limit: options.LimitOption = None,
+    question: options.QuestionOption = None,
+    society: options.SocietyOption = None,
     choose: ChooseOption = None,
     swap_images: Annotated[
         bool, Option("--swap-images", help="Also run with the images swapped, and report the drop.")
     ] = False,
     out: Annotated[
         Path | None,
-        path_option("--out", metavar="FOLDER", help="Default: a folder in RUN/evals or runs/evals."),
+        options.path_option("--out", metavar="FOLDER", help="Default: a folder in RUN/evals or runs/evals."),
     ] = None,
     export: ExportOption = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Score a society on a task. Run it again to resume."""
-    changes = flags({"data.path": data, "data.question": question, "society": society, "eval.choose": choose})
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
+    ensemble = models.open(
+        {"data.path": data, "data.question": question, "society": society, "eval.choose": choose}
     )
     played, problems = ensemble.society(), task_for(ensemble, task, split, limit)
     if export:
@@ -114,15 +94,15 @@ def score_command(
         Path, Argument(help='Lines of {"id", "reply"}, such as an eval\'s transcripts.jsonl.')
     ],
     task: RequiredTask,
-    data: DataOption = None,
+    data: options.DataOption = None,
     split: SplitOption = None,
-    question: QuestionOption = None,
+    question: options.QuestionOption = None,
     export: ExportOption = None,
-    overrides: SetOption = None,
-    as_json: JsonOption = False,
+    overrides: options.SetOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Score saved replies. Loads no model."""
-    changes = flags({"data.path": data, "data.question": question})
+    changes = options.flags({"data.path": data, "data.question": question})
     settings = validate(merge(changes, parse_overrides(overrides or ()))).data
     problems = load_task(task, settings, split, need_images=False)
     file = EvalFolder(replies).transcripts if replies.is_dir() else replies
@@ -140,7 +120,7 @@ def compare_command(
     a: Annotated[Path, Argument(help="An eval's folder.")],
     b: Annotated[Path, Argument(help="Another.")],
     show: Annotated[int, Option(min=0, metavar="N", help="Flipped problems to list, each way.")] = 10,
-    as_json: JsonOption = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Set two evals side by side on the same problems, with a paired test."""
     result = compare(a, b)
@@ -162,46 +142,36 @@ def compare_command(
             print_table(["id", "question", "answer", "A", "B"], rows)
 
 
+@options.with_models
 def sweep_command(
+    models: options.Models,
     task: RequiredTask,
     over: Annotated[
         list[str],
         Option("--over", metavar="KEY=A,B", help="Any setting, or `stage`, and its values. Repeat it."),
     ],
-    data: DataOption = None,
+    data: options.DataOption = None,
     split: SplitOption = None,
-    limit: LimitOption = None,
-    question: QuestionOption = None,
-    society: SocietyOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
+    limit: options.LimitOption = None,
+    question: options.QuestionOption = None,
+    society: options.SocietyOption = None,
     choose: ChooseOption = None,
     out: Annotated[
         Path | None,
-        path_option("--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."),
+        options.path_option(
+            "--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."
+        ),
     ] = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Evaluate every combination of some settings, in one table."""
-    changes = flags({"data.path": data, "data.question": question, "society": society, "eval.choose": choose})
+    changes = {"data.path": data, "data.question": question, "society": society, "eval.choose": choose}
     points, tasks = [], {}
     for settings in grid(over):
-        if (weights := settings.get("stage", stage)) not in (None, *_STAGES):
+        if (weights := settings.get("stage", models.stage)) not in (None, *_STAGES):
             raise UserError(unknown("stage", str(weights), _STAGES))
         swept = [f"{key}={_as_json(value)}" for key, value in settings.items() if key != "stage"]
-        ensemble = open_ensemble(
-            config,
-            run,
-            weights,
-            cast=cast,
-            overrides=[*(overrides or ()), *swept],
-            changes=changes,
-            trust=trust,
-        )
+        ensemble = replace(models, stage=weights, overrides=[*(models.overrides or ()), *swept]).open(changes)
         if (source := repr(ensemble.config.data)) not in tasks:
             tasks[source] = task_for(ensemble, task, split, limit)
         points.append(Point(settings, ensemble, tasks[source]))

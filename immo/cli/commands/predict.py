@@ -3,22 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from immo.cli.options import (
-    CastOption,
-    ConfigOption,
-    JsonOption,
-    LimitOption,
-    QuestionOption,
-    RunOption,
-    SetOption,
-    SocietyOption,
-    StageOption,
-    TrustOption,
-    flags,
-    path_option,
-)
+from immo.cli import options
 from immo.cli.output import print_json
-from immo.ensemble import open_ensemble
 from immo.evaluation.predictions import predict
 from immo.evaluation.subjects import task_for
 from immo.tasks.loading import built_in_name
@@ -28,32 +14,27 @@ from immo.utils.errors import UserError
 from immo.utils.terminal import say
 
 
+@options.with_models
 def predict_command(
+    models: options.Models,
     source: Annotated[
         Path, Argument(metavar="FILE|FOLDER", help="A table of problems, or a folder of images.")
     ],
-    out: Annotated[Path, path_option(metavar="FILE", help="A .csv or .xlsx file.")] = Path("predictions.csv"),
-    question: QuestionOption = None,
+    out: Annotated[Path, options.path_option(metavar="FILE", help="A .csv or .xlsx file.")] = Path(
+        "predictions.csv"
+    ),
+    question: options.QuestionOption = None,
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="TEXT", help="A choice for rows without any. Repeat it.")
     ] = None,
-    limit: LimitOption = None,
-    society: SocietyOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    limit: options.LimitOption = None,
+    society: options.SocietyOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Answer an unlabelled file or folder into a table. Run it again to resume."""
     if out.resolve() == source.resolve():
         raise UserError(f"The answers would overwrite {source}. Give --out another file.")
-    changes = flags({"data.question": question, "data.choices": choices or None, "society": society})
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
-    )
+    ensemble = models.open({"data.question": question, "data.choices": choices or None, "society": society})
     # Path drops the ./ that tells a folder from the built-in task of its name.
     name = f"./{source}" if built_in_name(str(source)) else str(source)
     rows = predict(ensemble, task_for(ensemble, name, ALL, limit), out)

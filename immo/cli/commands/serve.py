@@ -3,26 +3,14 @@ from typing import Annotated
 from typer import Option
 
 from immo.agents.endpoint.keys import read_key
-from immo.cli.options import (
-    CastOption,
-    ConfigOption,
-    RunOption,
-    SetOption,
-    SocietyOption,
-    StageOption,
-    TrustOption,
-    flags,
-)
-from immo.ensemble import open_ensemble
+from immo.cli import options
 from immo.utils.errors import import_extra
 
 
+@options.with_models
 def serve(
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
-    society: SocietyOption = None,
+    models: options.Models,
+    society: options.SocietyOption = None,
     name: Annotated[str, Option(help="The model name that clients ask for.")] = "immo",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
@@ -31,8 +19,6 @@ def serve(
     ] = None,
     max_queue: Annotated[int, Option(min=1, help="Requests held at once. More get a 429.")] = 128,
     max_body_mb: Annotated[int, Option(min=1, help="A larger request gets a 413.")] = 16,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
 ) -> None:
     """Offer a society as one OpenAI-compatible vision chat model."""
     for module in ("fastapi", "uvicorn"):
@@ -41,13 +27,5 @@ def serve(
     from immo.server.app import Limits
 
     limits = Limits(max_queue, max_body_mb * 2**20, read_key(key_env))
-    ensemble = open_ensemble(
-        config,
-        run,
-        stage,
-        cast=cast,
-        overrides=overrides or (),
-        changes=flags({"society": society}),
-        trust=trust,
-    )
+    ensemble = models.open({"society": society})
     listening.serve(ensemble, ensemble.society(), name, limits, host, port)

@@ -9,22 +9,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from immo.cli.options import (
-    CastOption,
-    ConfigOption,
-    JsonOption,
-    RunOption,
-    SetOption,
-    StageOption,
-    TranscriptOption,
-    TrustOption,
-    flags,
-)
+from immo.cli import options
 from immo.cli.output import episode_document, print_json, print_table, print_text, print_turn
 from immo.cli.playing import RESULTS, TRANSCRIPT, new_folder, play_and_save, results_of
 from immo.cli.society_input import Case, read_cases
 from immo.core.episode import Episode, Problem, Turn
-from immo.ensemble import Ensemble, open_ensemble
+from immo.ensemble import Ensemble
 from immo.runtime import Society
 from immo.societies.catalog import BUILT_IN
 from immo.societies.debate import INNER_STEPS
@@ -38,7 +28,7 @@ TemperatureOption = Annotated[
 ]
 
 
-def list_societies(as_json: JsonOption = False) -> None:
+def list_societies(as_json: options.JsonOption = False) -> None:
     """List the built-in societies."""
     abouts = {name: (inspect.getdoc(f) or "").partition("\n")[0] for name, f in sorted(BUILT_IN.items())}
     if as_json:
@@ -47,7 +37,9 @@ def list_societies(as_json: JsonOption = False) -> None:
         print_table(("name", "about"), abouts.items())
 
 
+@options.with_models
 def run_society(
+    models: options.Models,
     name: Annotated[str, Argument(metavar="NAME", help="A built-in society, or file.py:function.")],
     text: Annotated[
         str, Argument(metavar="INPUT", help="A text, a text file, an image or a folder of images.")
@@ -59,20 +51,12 @@ def run_society(
         str | None, Option("--reference", metavar="TEXT|FILE", help="To score against. No member sees it.")
     ] = None,
     temperature: TemperatureOption = None,
-    out: TranscriptOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    out: options.TranscriptOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Run a society on your input, showing each turn as it is spoken, and save the transcript."""
     # As a change to the config, a file that the user names needs no --trust, though the run names it too.
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes={"society": name}, trust=trust
-    )
+    ensemble = models.open({"society": name})
     society = ensemble.society(name)
     if reference is not None and not takes_reference(society):
         raise UserError(f"{society.name} has no metric for --reference. `immo eval` scores answers.")
@@ -80,7 +64,9 @@ def run_society(
     _play_cases(ensemble, society, cases, out, temperature, as_json)
 
 
+@options.with_models
 def debate(
+    models: options.Models,
     topic: Annotated[
         str | None, Argument(metavar="TOPIC", help="Any text, or a built-in topic's name.")
     ] = None,
@@ -91,24 +77,15 @@ def debate(
     show_steps: Annotated[bool, Option("--show-steps", help="Show drafts and critiques too.")] = False,
     list_library: Annotated[bool, Option("--list", help="List the built-in characters and topics.")] = False,
     temperature: TemperatureOption = None,
-    out: TranscriptOption = None,
-    config: ConfigOption = None,
-    run: RunOption = None,
-    stage: StageOption = None,
-    cast: CastOption = None,
-    overrides: SetOption = None,
-    trust: TrustOption = False,
-    as_json: JsonOption = False,
+    out: options.TranscriptOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Have characters debate a topic, and measure whether the debate still moves."""
     if list_library:
         return _list_library(as_json)
     if not topic or not topic.strip():
         raise UserError("Give a topic in quotes, or the name of one that `immo debate --list` shows.")
-    changes = flags({"societies.debate.characters": character, "societies.debate.rounds": rounds})
-    ensemble = open_ensemble(
-        config, run, stage, cast=cast, overrides=overrides or (), changes=changes, trust=trust
-    )
+    ensemble = models.open({"societies.debate.characters": character, "societies.debate.rounds": rounds})
     hidden = () if show_steps else INNER_STEPS
     _play_cases(
         ensemble, ensemble.society("debate"), [Case("0", Problem(topic))], out, temperature, as_json, hidden

@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -8,8 +8,14 @@ from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
 from immo.utils import processes
 
+_ABOUT = {
+    "prep": "Have a teacher turn rationales into dialogues.",
+    "sft": "Warm each member up on its own replies. Prepares dialogues if there are none.",
+    "ppo": "Train the members in turn, epoch by epoch, on a task's answers.",
+}
 
-def stage_command(stage: Literal["prep", "sft", "ppo"]) -> Callable[..., None]:
+
+def stage_command(stage: str) -> Callable[..., None]:
     """The three stages take the same options."""
 
     def command(
@@ -49,6 +55,7 @@ def stage_command(stage: Literal["prep", "sft", "ppo"]) -> Callable[..., None]:
         if processes.is_main_process():
             print_json(summary) if as_json else print_text(f"{stage} is done: {out}")
 
+    command.__doc__ = f"{_ABOUT[stage]} The same command resumes it."
     return command
 
 
