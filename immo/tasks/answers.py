@@ -5,6 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 
 from immo.tasks.example import Example
+from immo.tasks.numbers import same_number
 from immo.tasks.parser import after_announcement, parse_choice
 
 _ANNOTATORS_FOR_FULL_CREDIT = 3
@@ -62,5 +63,8 @@ def _judge_open(example: Example, reply: str) -> Verdict:
         # The official script compares exactly, with answers that are in lower case.
         matches = example.direct_answers.count(said.lower())
         return Verdict(None, said.lower(), min(1.0, matches / _ANNOTATORS_FOR_FULL_CREDIT))
-    right = example.answer is not None and normalise(example.answer) in (normalise(said), normalise(reply))
+    key = example.answer
+    right = key is not None and (
+        same_number(key, said, example.decimals) or normalise(key) in (normalise(said), normalise(reply))
+    )
     return Verdict(None, said, float(right))

@@ -22,6 +22,10 @@ class Example:
     """Set where the benchmark compares positions, not texts. The two differ when a choice is repeated."""
     split: str = ""
     """The split that a user's file puts it in, if any."""
+    caption: str | None = None
+    """A true description of the picture."""
+    decimals: int | None = None
+    """Set where the benchmark rounds numbers before it compares them."""
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,19 @@ Replies = Mapping[str, str | None]
 
 MAX_CONFUSION_LABELS = 100
 UNPARSED = "(unparsed)"
-SCIENCEQA_GROUPS = ("NAT", "SOC", "LAN", "TXT", "IMG", "NO", "G1-6", "G7-12")
+# In the order of ScienceQA's and TabMWP's own tables.
+_GROUPS = (
+    *("NAT", "SOC", "LAN", "TXT", "IMG", "NO"),
+    *("free_text", "multi_choice"),
+    *("integer_number", "decimal_number", "extractive_text", "boolean_text", "other_text"),
+    *("G1-6", "G7-8", "G7-12"),
+)
 
 
 def group_names(task: Task) -> list[str]:
     """The groups that the task's examples count toward, in the order in which they are reported."""
     found = {group for example in task.examples for group in example.groups}
-    return [name for name in SCIENCEQA_GROUPS if name in found] + sorted(found - set(SCIENCEQA_GROUPS))
+    return [name for name in _GROUPS if name in found] + sorted(found - set(_GROUPS))
 
 
 def task_metrics(task: Task, replies: Replies) -> dict[str, Any]:

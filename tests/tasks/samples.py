@@ -140,3 +140,32 @@ def snli_ve(folder):
     for image in (7, 8):
         write(folder / f"Flickr30K/flickr30k_images/{image}.jpg", picture(image))
     return folder
+
+
+def table_problem(answer, ans_type, grade, choices=None, unit=None):
+    return {
+        "question": "What does the table say?",
+        "choices": choices,
+        "answer": answer,
+        "unit": unit,
+        "table_title": f"{SECRET} title",
+        "table": f"{SECRET} | 4",
+        "table_for_pd": {SECRET: ["4"]},
+        "solution": f"{SECRET} solution",
+        "ques_type": "multi_choice" if choices else "free_text",
+        "ans_type": ans_type,
+        "grade": grade,
+    }
+
+
+def tabmwp(folder):
+    problems = {
+        "1": table_problem("4,761", "integer_number", 3, unit="$"),
+        "2": table_problem("2/7", "decimal_number", 7),
+        "3": table_problem("no", "boolean_text", 6, choices=["yes", "no"]),
+    }
+    for split, ids in (("train", "1"), ("dev", "2"), ("test", "123")):
+        write(folder / f"problems_{split}.json", json.dumps({id: problems[id] for id in ids}))
+    for id in problems:
+        write(folder / f"tables/{id}.png", picture(int(id)))
+    return folder

@@ -196,3 +196,33 @@ def test_reads_through_datasets(hub_out_of_reach, tmp_path, monkeypatch):
     official = load("scienceqa", samples.scienceqa(tmp_path / "official"))
     assert content(load_task("scienceqa", DataSettings())) == content(official)
     assert load_task("scienceqa", DataSettings(), "val").size == 2
+
+
+def test_tabmwp_keeps_the_table_and_solution_out_of_the_problem(tmp_path):
+    samples.tabmwp(tmp_path / "tabmwp")
+    task = load("TabMWP", tmp_path)
+    first = task.examples[0]
+    assert [example.problem.hint for example in task.examples] == ["Unit: $", "", ""]
+    assert (first.caption, first.rationales) == ("SECRET | 4", ("SECRET solution",))
+    assert first.problem.image.read() == picture(1)
+    assert " ".join(group_names(task)) == (
+        "free_text multi_choice integer_number decimal_number boolean_text G1-6 G7-8"
+    )
+    train, val = load_for_training("tabmwp", DataSettings(path=str(tmp_path)))
+    assert [[example.id for example in part.examples] for part in (train, val)] == [["1"], ["2"]]
+
+
+def test_tabmwp_compares_values_at_three_decimals(tmp_path):
+    money, share, choice = load("tabmwp", samples.tabmwp(tmp_path)).examples
+    for example, right, wrong in [
+        (money, ["4761", "The answer is $4,761.00.", "4761 dollars"], ["4.761", "-4761", "4761 or 4762"]),
+        (share, ["2/7", "4/14", "0.286", "0.2857", "\\frac{2}{7}"], ["0.29", "2", "2/0"]),
+        (choice, ["no", "B"], ["yes", ""]),
+    ]:
+        assert [reply for reply in right + wrong if judge(example, reply).correct] == right
+
+
+def test_tabmwp_says_where_to_get_it(tmp_path):
+    for settings in (DataSettings(), DataSettings(path=str(tmp_path))):
+        with pytest.raises(UserError, match=r"lupantech/PromptPG.*--data FOLDER"):
+            load_task("tabmwp", settings)

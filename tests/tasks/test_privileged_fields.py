@@ -26,13 +26,14 @@ def tasks(tmp_path_factory):
     samples.scienceqa(folder / "scienceqa")
     samples.aokvqa(folder / "aokvqa")
     samples.snli_ve(folder / "snli_ve")
+    samples.tabmwp(folder / "tabmwp")
     write(folder / f"photos/{SECRET}.png", picture())
     rows = (
         f"id,question,image,answer,rationale,group\n{SECRET},Q,photos/{SECRET}.png,{SECRET},{SECRET},{SECRET}"
     )
     settings = DataSettings(path=str(folder))
     return [
-        *(load_task(name, settings) for name in ("scienceqa", "aokvqa", "snli-ve")),
+        *(load_task(name, settings) for name in ("scienceqa", "aokvqa", "snli-ve", "tabmwp")),
         load_task("aokvqa", DataSettings(path=str(folder), direct_answer=True)),
         load_task(str(write(folder / "own.csv", rows)), settings),
     ]

@@ -34,7 +34,7 @@ def inspect(
 ) -> None:
     """Show the problems as they were read. Loads no model."""
     if task is None:
-        raise UserError("Say what to read, with --task scienceqa, aokvqa, snli-ve, shapes or your own file.")
+        raise UserError("Say what to read: --task scienceqa, aokvqa, snli-ve, tabmwp, shapes or a file.")
     config = validate(
         merge(flags({"data.path": data, "data.question": question}), parse_overrides(overrides or ()))
     )

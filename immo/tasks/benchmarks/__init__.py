@@ -1,5 +1,5 @@
 """The public benchmarks. Each module has `SPLITS`, `REPORTED` and `read(settings, split) -> Reading`."""
 
-from immo.tasks.benchmarks import aokvqa, scienceqa, snli_ve
+from immo.tasks.benchmarks import aokvqa, scienceqa, snli_ve, tabmwp
 
-BENCHMARKS = {"scienceqa": scienceqa, "aokvqa": aokvqa, "snli-ve": snli_ve}
+BENCHMARKS = {"scienceqa": scienceqa, "aokvqa": aokvqa, "snli-ve": snli_ve, "tabmwp": tabmwp}
