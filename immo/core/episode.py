@@ -110,7 +110,10 @@ class Turn:
 
 @dataclass(slots=True)
 class Episode:
-    """One run of a society on one problem. `answer` is None exactly when `error` says why."""
+    """One run of a society on one problem. `answer` is None exactly when `error` says why.
+
+    failed_on_reply: the society raised after a reply, and no member's agent, file or connection had failed.
+    """
 
     id: str
     problem: Problem
@@ -119,6 +122,7 @@ class Episode:
     answer: str | None = None
     error: str | None = None
     notes: dict[str, Any] = field(default_factory=dict)
+    failed_on_reply: bool = False
 
     @property
     def questions_asked(self) -> int:

@@ -66,6 +66,7 @@ class _SocietyRun:
     depth: int = 0
     calls_by_role: Counter[str] = field(default_factory=Counter)
     member_by_role: dict[str, str] = field(default_factory=dict)
+    faults: list[Exception] = field(default_factory=list)
 
     async def play(self, problem: Problem, key: str = "") -> str:
         # Not seeded by rollout, so that a replay of an episode gets the same random numbers.
@@ -204,6 +205,7 @@ class Runtime:
             try:
                 scripted = script(waiting.call) if script else None
             except LookupError as error:
+                waiting.run.faults.append(error)
                 _deliver(waiting, error)
                 continue
             if scripted is None:
@@ -217,6 +219,8 @@ class Runtime:
                 self._start(self._delegate(member, waiting))
             return
         for waiting, result in zip(batch, member.respond([w.call for w in batch]), strict=True):
+            if isinstance(result, Exception):
+                waiting.run.faults.append(result)
             _deliver(waiting, result)
 
     async def _play(self, run: _SocietyRun) -> None:
@@ -225,13 +229,16 @@ class Runtime:
         except Exception as error:
             run.job.on_error(error)
             run.episode.error = f"{type(error).__name__}: {error}"
+            # The error alone cannot tell: a society may wrap an agent's fault, or trip over its fallback.
+            blameless = run.faults or isinstance(error, OSError)
+            run.episode.failed_on_reply = bool(run.episode.turns) and not blameless
         self._finished.append(run.episode)
 
     async def _delegate(self, society: Society, waiting: _Waiting) -> None:
         outer, call = waiting.run, waiting.call
-        # One counter for the whole episode keeps keys unique when a nested society is asked twice.
-        run = _SocietyRun(
-            self, outer.job, outer.episode, society, f"{call.role}/", outer.depth + 1, outer.calls_by_role
+        # The faults and the counter stay the episode's, so keys are unique if a society is asked twice.
+        run = replace(
+            outer, society=society, prefix=f"{call.role}/", depth=outer.depth + 1, member_by_role={}
         )
         problem = Problem(call.messages[-1].text, call.choices, image=call.image)
         try:

@@ -62,6 +62,48 @@ def test_one_episodes_failure_is_recorded_and_sinks_no_other():
     assert episodes["b"].error == "ZeroDivisionError: division by zero"
 
 
+async def counts(problem, reasoner, observer, *, on_fault="raise"):
+    if not problem.question:
+        raise ValueError("no question")
+    await reasoner("How many?")
+    try:
+        reply = await observer(problem.question)
+    except ZeroDivisionError as error:
+        if on_fault == "raise":
+            raise
+        if on_fault == "wrap":
+            raise ValueError(str(error)) from None
+        reply = ""
+    if reply == "file":
+        raise FileNotFoundError("table.csv")
+    return int(reply)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(
+    ("question", "on_fault", "failed_on_reply"),
+    [
+        ("many", "raise", True),
+        ("dead", "raise", False),
+        ("dead", "wrap", False),
+        ("dead", "go on", False),
+        ("file", "raise", False),
+        ("", "raise", False),
+    ],
+)
+def test_a_failure_on_a_reply_is_told_from_every_other(question, on_fault, failed_on_reply, nested):
+    async def outer(problem, inner):
+        return await inner(problem.question)
+
+    observer = ScriptedAgent(lambda call: 1 / 0 if shown(call) == "dead" else shown(call))
+    members = {"reasoner": echo(), "observer": observer, "inner": Society(counts, {"on_fault": on_fault})}
+    function, settings = (outer, {}) if nested else (counts, {"on_fault": on_fault})
+    episode = play(function, Problem(question), members, **settings)
+    assert episode.error
+    assert episode.failed_on_reply == failed_on_reply
+    assert not play(function, Problem("3"), members, **settings).failed_on_reply
+
+
 async def forgets_to_await(problem, reasoner):
     return reasoner(problem.question)
 
