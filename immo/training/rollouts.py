@@ -11,7 +11,7 @@ from immo.ensemble import Ensemble
 from immo.runtime import Script
 from immo.tasks import Example
 from immo.training.jobs import sampled_job, scripted_job
-from immo.training.rewards import Reward, reward_for
+from immo.training.rewards import Reward, call_reward, reward_for
 from immo.utils.seeding import derive_seed
 
 _LEAST_DOUBT = 0.001
@@ -105,19 +105,21 @@ def trajectories_of(
     groups: Sequence[Group], member: str, reward: Reward, question_cost: float
 ) -> list[Trajectory]:
     """A failed episode teaches nothing. A branch is credited for the turn at which it forks, and no other."""
-    trajectories = []
-    for group in groups:
-        for episode in (episode for episode in group.episodes if episode.error is None):
-            by_role = defaultdict(list)
-            for turn in episode.turns:
-                if turn.member == member and not turn.replayed and group.branch_key in (None, turn.call.key):
-                    by_role[turn.call.role].append(_without_forced_tail(turn))
-            outcome, cost = reward(group.example, episode), question_cost * episode.questions_asked
-            trajectories += [
-                Trajectory(group.slot, role, turns, reward_for(role, outcome) - cost)
-                for role, turns in by_role.items()
-            ]
-    return trajectories
+    finished = [(group, episode) for group in groups for episode in group.episodes if episode.error is None]
+    earned = call_reward(reward, [(group.example, episode) for group, episode in finished])
+    return [
+        Trajectory(group.slot, role, turns, reward_for(role, given) - question_cost * episode.questions_asked)
+        for (group, episode), given in zip(finished, earned, strict=True)
+        for role, turns in _credited_turns(group, episode, member).items()
+    ]
+
+
+def _credited_turns(group: Group, episode: Episode, member: str) -> dict[str, list[Turn]]:
+    by_role = defaultdict(list)
+    for turn in episode.turns:
+        if turn.member == member and not turn.replayed and group.branch_key in (None, turn.call.key):
+            by_role[turn.call.role].append(_without_forced_tail(turn))
+    return by_role
 
 
 def _without_forced_tail(turn: Turn) -> Turn:

@@ -176,7 +176,8 @@ def test_validation_keeps_the_best_pair(warmed, tmp_path, monkeypatch):
 
 def test_a_users_reward_may_differ_by_role(warmed, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "def reward(example, episode):\n    return {'observer': 3, 'reasoner': 5}\n"
+        "import torch\nasync def reward(example, episode):\n"
+        "    return {'observer': 3, 'reasoner': torch.tensor(5)}\n"
     )
     pipeline.ppo(request(tmp_path / "run", f"ppo.reward={tmp_path / 'mine.py'}:reward", source=warmed))
     assert [m["reward"] for m in steps(tmp_path / "run")] == [3, 3, 5, 5]

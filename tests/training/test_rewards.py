@@ -1,0 +1,58 @@
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from immo.training.rewards import call_reward, reward_for
+from immo.utils.errors import UserError
+
+PLAYED = [(number, None) for number in range(4)]
+
+
+@pytest.mark.parametrize(
+    "one",
+    [True, np.True_, np.float32(1), np.array(1), torch.tensor(True), torch.ones(1, requires_grad=True) * 1],
+)
+def test_a_reward_may_be_a_numpy_or_torch_scalar(one):
+    for given in (one, {"reasoner": one}):
+        assert repr(reward_for("reasoner", given)) == "1.0"
+
+
+@pytest.mark.parametrize("given", [None, np.ones(2), torch.ones(2), torch.tensor(torch.inf), np.str_("1")])
+def test_anything_but_one_finite_number_is_refused(given):
+    with pytest.raises(UserError, match="must give a finite number"):
+        reward_for("reasoner", given)
+
+
+@pytest.mark.parametrize("in_a_notebook", [False, True])
+def test_async_rewards_run_concurrently_and_keep_their_loop_from_step_to_step(in_a_notebook):
+    everyone = asyncio.Barrier(len(PLAYED))
+
+    async def reward(number, _):
+        await asyncio.wait_for(everyone.wait(), 60)
+        return number
+
+    def steps():
+        return [call_reward(reward, PLAYED) for _ in range(2)]
+
+    async def notebook():
+        return steps()
+
+    assert (asyncio.run(notebook()) if in_a_notebook else steps()) == [[0, 1, 2, 3]] * 2
+
+
+def test_an_async_reward_that_raises_cancels_the_rest():
+    ended = []
+
+    async def reward(number, _):
+        try:
+            await asyncio.sleep(60 * (number != 2))
+            raise UserError("The judge is away.")
+        finally:
+            ended.append(number)
+
+    with pytest.raises(UserError, match="judge is away"):
+        call_reward(reward, PLAYED)
+    assert ended == [2, 0, 1, 3]
+    assert call_reward(lambda number, _: asyncio.sleep(0, number), PLAYED) == [0, 1, 2, 3]
