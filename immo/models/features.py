@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,7 @@ from torch import Tensor
 from immo.core.episode import ImageRef
 from immo.core.images import image_digest, open_image
 from immo.models.families import Family
-from immo.utils.files import write_atomically
+from immo.utils.files import cache_folder, write_atomically
 
 _VERSION = 1
 _DISK_BYTES = 20 * 2**30
@@ -30,11 +29,6 @@ class HashedImage:
 
     digest: str
     image: ImageRef
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "immo"
-    return Path(os.environ.get("IMMO_CACHE") or default)
 
 
 class FeatureCache:

@@ -5,12 +5,22 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 Record = dict[str, Any]
+
+_QUICK_TO_READ_BYTES = 2**20
+_SLOW_TO_READ_BYTES = 2**30
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "immo"
+    return Path(os.environ.get("IMMO_CACHE") or default)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -30,6 +40,24 @@ def files_digest(paths: Iterable[Path]) -> str:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]
+
+
+def cached_digest(path: Path) -> str:
+    """Of all the content. A large file is read once, and again only after it is written or replaced."""
+    status = path.stat()
+    if status.st_size < _QUICK_TO_READ_BYTES:
+        return files_digest([path])
+    version = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    entry = cache_folder() / "digests" / hashlib.sha256(repr(version).encode()).hexdigest()
+    with suppress(OSError):
+        if digest := entry.read_text():
+            return digest
+    if status.st_size > _SLOW_TO_READ_BYTES:
+        say(f"Reading {path} once, to know it by its content.")
+    digest = files_digest([path])
+    with suppress(OSError):  # A full or read-only disk only costs time.
+        write_atomically(entry, digest)
+    return digest
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
