@@ -2,6 +2,7 @@ import json
 import os
 from dataclasses import dataclass
 
+import huggingface_hub
 import pytest
 from hypothesis import settings
 
@@ -16,6 +17,15 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["IMMO_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cached_revisions_only(request, monkeypatch):
+    if not request.node.get_closest_marker("real"):
+        resolve = huggingface_hub.resolve_revision
+        monkeypatch.setattr(
+            huggingface_hub, "resolve_revision", lambda model, **_: resolve(model, local_files_only=True)
+        )
 
 
 @dataclass

@@ -1,24 +1,112 @@
 """What a member is, as JSON, so that an eval or a stage resumes only with the same one."""
 
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from immo.config.endpoint import PACING
+from immo.config.loading import Values
+from immo.config.members import MemberSettings
 from immo.ensemble.setup import Setup
-from immo.utils.files import Record, files_digest
+from immo.utils.files import Record, cached_digest, files_digest
+from immo.utils.terminal import say
 
 # These change how fast or where a member runs, not what it is.
 _PLACEMENT = {"device", "batch_size", "kv_cache_mb", "feature_cache_mb", "gradient_checkpointing"}
+_MODEL_KEYS = ("model", "revision", "files")
 
 
-def member_identity(setup: Setup, name: str) -> Record:
-    """Loads no model."""
+def member_identity(setup: Setup, name: str, *, speaks: bool = True) -> Record:
+    """Loads no model. The Hub is asked only about a member that `speaks`."""
     member, weights = setup.config.members[name], setup.weights.get(name)
     if member.run:
         member, weights, _ = setup.resolve(name)
     ignored: Any = {**dict.fromkeys(_PLACEMENT, True), "endpoint": PACING}
     identity = member.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
-    if member.is_local and member.model:
-        files = sorted(Path(member.model).glob("*"))
-        identity["files"] = [[file.name, file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+    if member.model and not member.endpoint and member.kind != "simulator":
+        if Path(member.model).is_dir():
+            identity |= _folder_identity(Path(member.model), member)
+        elif speaks and (member.lora or not weights):  # Fully trained weights need nothing of the Hub's.
+            identity["revision"] = _hub_revision(member.model)
     return identity | {"weights": files_digest(weights.glob("*.safetensors")) if weights else None}
+
+
+def differences(then: Values, now: Values) -> list[str]:
+    """The keys in which two flattened records differ. A model is its content, wherever that is found."""
+    changed = {key for key in then | now if then.get(key) != now.get(key)}
+    for name in {key.split(".")[1] for key in changed if key.startswith("members.")}:
+        changed -= {key for key in changed if _describes_model(key, name)}
+        changed |= set(model_differences(then, now, name))
+    return sorted(changed)
+
+
+def model_differences(then: Values, now: Values, name: str) -> list[str]:
+    """Those of `differences` that say that the member has another base model."""
+    prefix = f"members.{name}."
+    old, new = (
+        {key.removeprefix(prefix): value for key, value in record.items() if _describes_model(key, name)}
+        for record in (then, now)
+    )
+    old_files, new_files = ({key for key in model if key.startswith("files.")} for model in (old, new))
+    if old_files and new_files:
+        compared = old_files | new_files
+    elif old.get("revision") and old["revision"] == new.get("revision"):
+        compared = set()
+    elif old_files or old.get("revision"):
+        compared = {"model", "revision"} | (set() if new.get("revision") else old_files)
+    elif old.get("files"):
+        compared = {"model"} if _has_same_sizes(old["files"], new) else {"model", "files"}
+    else:
+        compared = {"model"}
+    return sorted(prefix + key for key in compared if old.get(key) != new.get(key))
+
+
+def _describes_model(key: str, name: str) -> bool:
+    return any(f"{key}.".startswith(f"members.{name}.{part}.") for part in _MODEL_KEYS)
+
+
+def _folder_identity(folder: Path, member: MemberSettings) -> Record:
+    # A language model's subfolders are a trainer's checkpoints or other formats. A painter's are its parts.
+    found = (file.relative_to(folder) for file in folder.glob("**/*" if member.kind == "painter" else "*"))
+    files = [file for file in sorted(found) if _is_model_file(folder, file) and (folder / file).exists()]
+    identity: Record = {"files": {file.as_posix(): cached_digest(folder / file) for file in files}}
+    is_snapshot = folder.parent.name == "snapshots"  # In the Hub's cache, where its name is the revision.
+    return identity | ({"revision": folder.name} if is_snapshot else {})
+
+
+def _is_model_file(folder: Path, file: Path) -> bool:
+    hidden = any(part.startswith(".") for part in file.parts)
+    return not hidden and file.suffix != ".md" and not (folder / file).is_dir()
+
+
+def _hub_revision(model: str) -> str | None:
+    """The commit that loading will take: the Hub's newest or, failing that, the cached one."""
+    import huggingface_hub as hub
+
+    for only_cached in (hub.is_offline_mode(), True):
+        with suppress(Exception):  # Loading meets the same fault, and explains it.
+            return hub.resolve_revision(model, local_files_only=only_cached).resolved
+    return None
+
+
+def _has_same_sizes(listed: list[list[Any]], now: Values) -> bool:
+    """immo 0.1.0 listed each entry's name, size and time. A copy changes the times, so sizes must do."""
+    folder = Path(now.get("model", ""))
+    then = {name: (size, time) for name, size, time in listed if _is_model_file(folder, Path(name))}
+    names = [key.removeprefix("files.") for key in now if key.startswith("files.")]
+    stats = {name: (folder / name).stat() for name in names}
+    if {name: size for name, (size, _) in then.items()} != {name: stats[name].st_size for name in names}:
+        return False
+    if any(time != stats[name].st_mtime_ns for name, (_, time) in then.items()):
+        _warn_of_new_times(folder)
+    return True
+
+
+@cache
+def _warn_of_new_times(folder: Path) -> None:
+    say(
+        f"Warning: immo 0.1.0 recorded only the sizes and times of the files in {folder}. The times have "
+        "changed, and it is taken for a copy. If it holds other weights, choose a new --out.",
+        "yellow",
+    )

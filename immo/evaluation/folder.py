@@ -8,6 +8,7 @@ from pathlib import Path
 
 from immo.config.loading import flatten
 from immo.core.episode import Episode
+from immo.ensemble.identity import differences
 from immo.evaluation.outcomes import Outcome
 from immo.runs import transcripts
 from immo.utils import processes
@@ -96,7 +97,7 @@ class EvalFolder:
         then, now = flatten(self.settings()), flatten(settings)
         if then.get("source") == _FIRST_REVISION_DIGEST:
             then["source"] = 1
-        return sorted(key for key in (then.keys() | now.keys()) - {"immo"} if then.get(key) != now.get(key))
+        return [key for key in differences(then, now) if key != "immo"]
 
     def _refuse_other(self, settings: Record) -> None:
         if changed := self.differences(settings):

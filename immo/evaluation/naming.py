@@ -24,7 +24,8 @@ def eval_settings(
 ) -> Record:
     """Only evals that agree on these may share a folder. Loads no model."""
     setup, config = ensemble.setup, ensemble.config
-    idle_teacher = {config.prep.teacher} - set(members_of(setup, society))
+    speakers = members_of(setup, society)
+    idle_teacher = {config.prep.teacher} - set(speakers)
     built_in = BUILT_IN.get(society.name) is society.function
     source = Path(society.function.__code__.co_filename)
     settings = {
@@ -33,7 +34,9 @@ def eval_settings(
         "settings": {key: repr(value) for key, value in society.settings.items()},
         "cast": dict(society.cast),
         "members": {
-            name: member_identity(setup, name) for name in config.members if name not in idle_teacher
+            name: member_identity(setup, name, speaks=name in speakers)
+            for name in config.members
+            if name not in idle_teacher
         },
         "seed": config.seed,
         "choose": config.eval.choose,

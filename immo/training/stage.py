@@ -14,8 +14,9 @@ from typing import Any, Literal
 from immo.config.loading import Values, flatten
 from immo.config.schema import Config
 from immo.ensemble import Ensemble, open_ensemble
-from immo.ensemble.identity import member_identity
-from immo.ensemble.setup import same_base
+from immo.ensemble.casting import members_of
+from immo.ensemble.identity import differences, member_identity, model_differences
+from immo.ensemble.setup import Setup, same_base
 from immo.runs.folder import Run, exclusive
 from immo.tasks import Task
 from immo.tasks.loading import built_in_name
@@ -56,11 +57,12 @@ class Stage:
         if task and not built_in_name(task.name) and Path(task.name).is_dir():
             settings["the photos it reads"] = derive_seed(*(example.id for example in task.examples))
         before = self.run.stage(self.name).get("settings", settings)
-        changed = [key for key in sorted(before | settings) if before.get(key) != settings.get(key)]
-        if changed and self._has_progress():
-            lines = [f"{key}: was {before.get(key)!r}, is {settings.get(key)!r}" for key in changed]
+        if "eval.choose" in settings:  # immo 0.1.0 did not record it.
+            before.setdefault("eval.choose", settings["eval.choose"])
+        if self._has_progress() and (changed := differences(before, settings)):
             raise UserError(
-                "\n  ".join([f"{self.name} in {self.run.path} began with other settings:", *lines])
+                f"{self.name} in {self.run.path} began with other settings:"
+                + _listed(changed, before, settings)
                 + f"\nRestore them to resume, or start anew with --out NEW --from {self.run.path}."
             )
         if limit := getattr(self.config, self.name).limit:
@@ -124,13 +126,17 @@ class Stage:
 
     def _settings(self) -> Values:
         config, society = self.config, self.ensemble.society()
-        members = {name: member_identity(self.ensemble.setup, name) for name in config.members}
+        setup, teacher = self.ensemble.setup, config.prep.teacher
+        speakers = members_of(setup, society) + ([teacher] if self.name == "prep" else [])
+        members = {
+            name: member_identity(setup, name, speaks=name in speakers)
+            for name in config.members
+            if self.name == "prep" or name != teacher
+        }
         if self.name == "prep":
             members = {
                 n: {k: v for k, v in m.items() if k not in _ONLY_FOR_TRAINING} for n, m in members.items()
             }
-        else:
-            members.pop(config.prep.teacher, None)
         values = {
             self.name: getattr(config, self.name).model_dump(
                 exclude=_MAY_CHANGE[self.name], exclude_defaults=True
@@ -144,6 +150,8 @@ class Stage:
             if self.name == "sft"
             else config.data.model_dump(exclude={"path", "images", "choices"}, exclude_defaults=True),
         }
+        if self.name == "ppo" and config.ppo.validation_size:
+            values["eval"] = {"choose": config.eval.choose}  # Accuracies compare only under one.
         return flatten(json.loads(json.dumps(values)))
 
     def _config_to_store(self, task: Task | None) -> Config:
@@ -191,14 +199,22 @@ def open_stage(name: Name, request: Request) -> Iterator[Stage]:
         if request.source and name != "prep":
             _inherit(run, Run.open(request.source), name)
         if name == "ppo" and ensemble.config.ppo.start == "sft":
-            ensemble.setup = replace(ensemble.setup, weights=_warmed_weights(run, ensemble.config))
+            ensemble.setup = replace(ensemble.setup, weights=_warmed_weights(run, ensemble.setup))
         ensemble.reproducible = True
         stage = Stage(name, run, ensemble)
         with _catching_signals(stage):
             yield stage
 
 
-def _warmed_weights(run: Run, config: Config) -> dict[str, Path]:
+def _listed(changed: Sequence[str], then: Values, now: Values) -> str:
+    lines = [f"\n  {key}: was {then.get(key)!r}, is {now.get(key)!r}" for key in changed]
+    if any(key.endswith(".revision") and then.get(key) for key in changed):
+        lines.append("\nFor the old revision, set `model` to its folder: `hf download --revision`.")
+    return "".join(lines)
+
+
+def _warmed_weights(run: Run, setup: Setup) -> dict[str, Path]:
+    config = setup.config
     if not run.stage("sft").get("finished"):
         raise UserError(
             f"{run.path} has no finished SFT to start from. Run `immo sft` (make sft) first, "
@@ -210,9 +226,17 @@ def _warmed_weights(run: Run, config: Config) -> dict[str, Path]:
         reseeded = (
             wanted.lora and wanted.build and wanted.build.seed is None and run.config.seed != config.seed
         )
-        if reseeded or not same_base(warmed, wanted) or warmed.lora != wanted.lora:
+        same, details = same_base(warmed, wanted), ""
+        # Without an adapter, SFT's folder is the whole model, and its origin may since have gone.
+        if warmed.model and wanted.model and wanted.is_local and (wanted.lora or not same):
+            then = {f"members.{name}.model": warmed.model} | run.stage("sft")["settings"]
+            now = flatten(member_identity(setup, name), f"members.{name}.")
+            details = _listed(model_differences(then, now, name), then, now)
+            same = not details
+        if reseeded or not same or warmed.lora != wanted.lora:
             raise UserError(
                 f"members.{name} is not the model and adapter that SFT warmed. Use that run's config."
+                + details
             )
     return weights
 

@@ -10,7 +10,8 @@ from immo.ensemble import Ensemble, Setup
 from immo.tasks import Example, Task
 
 COLOURS = ("red", "green", "blue")
-MEMBERS = {"reasoner": {"model": "never-loaded"}, "observer": {"model": "never-loaded"}}
+# No Hub name has a space, so nothing is looked up, in any process.
+MEMBERS = {"reasoner": {"model": "never loaded"}, "observer": {"model": "never loaded"}}
 
 
 def paint(path, number):
