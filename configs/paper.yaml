@@ -45,11 +45,11 @@ ppo:
   learning_rate: 1.41e-5              # theirs
   batch_size: 64                      # theirs
   kl_coef: 0.2                        # theirs: adaptive, from 0.2
-  kl_target: 6                        # ours: TRL's default, as are the next five
+  kl_target: 6                        # ours: TRL's default, as are the next four
   kl_horizon: 10000
-  lam: 0.95
   num_ppo_epochs: 4
   cliprange: 0.2
   vf_coef: 0.1
+  lam: 1                              # ours: the Observer's critic never sees the problem
   num_mini_batches: 4                 # ours
   epochs: 4                           # ours

@@ -103,8 +103,8 @@ class PpoSettings(UpdateSettings):
     """Rollouts of each problem, for group and branch."""
     gamma: Share = 1.0
     """The discount per token."""
-    lam: Share = 1.0
-    """GAE's lambda. 1 by default, because the Observer's critic never sees the problem."""
+    lam: Share | ByMember[Share] = 1.0
+    """GAE's lambda, or that by member (those not named get 1). The Observer's blind critic needs 1."""
     cliprange: PositiveFloat = 0.2
     """How far the probability ratio may leave 1."""
     cliprange_value: PositiveFloat = 0.2
@@ -126,7 +126,7 @@ class PpoSettings(UpdateSettings):
     question_cost: NonNegativeFloat = 0.0
     """Taken from the reward for each question asked."""
     validation_size: NonNegativeInt = 256
-    """Problems (at most `limit`) validated after each epoch, to keep the best weights. 0 keeps the last."""
+    """Problems (at most `limit`) validated at the start and after each epoch. 0 keeps the last weights."""
 
     @model_validator(mode="after")
     def _mini_batches_fit(self) -> Self:

@@ -80,6 +80,8 @@ def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) 
             f"- PPO on {_code(_public(config.ppo.task))}, in turn with the other trained members, "
             f"with the reward {_code(_public(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
         )
+        if run.stage("ppo").get("summary", {}).get("kept_start"):
+            yield "- No epoch of PPO beat its start on validation, so these are the starting weights."
 
 
 def _evaluation(run: Run, ensemble: Ensemble) -> str:

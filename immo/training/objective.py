@@ -8,6 +8,10 @@ from torch import Tensor
 
 from immo.utils import processes
 
+# Logs of probability ratios. exp() overflows float32 at 89, and one token swamps a batch long before.
+_MAX_POLICY_LOG_RATIO = 20.0
+_MAX_KL_LOG_RATIO = 5.0
+
 
 def penalised_rewards(score: float, logprobs_T: Tensor, reference_T: Tensor, kl_coef: float) -> Tensor:
     rewards_T = -kl_coef * (logprobs_T - reference_T)
@@ -26,8 +30,9 @@ def generalised_advantages(rewards_T: Tensor, values_T: Tensor, gamma: float, la
 
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:
-    mean, spread = statistics.fmean(rewards), statistics.stdev(rewards)
-    return [(reward - mean) / (spread + 1e-4) for reward in rewards]
+    """Each reward less the mean of the others. Not divided by the deviation, so a tiny gap stays tiny."""
+    mean, count = statistics.fmean(rewards), len(rewards)
+    return [(reward - mean) * count / (count - 1) for reward in rewards]
 
 
 def moments(rows: Sequence[Tensor]) -> tuple[float, float]:
@@ -48,7 +53,7 @@ def policy_loss(
     logprobs_N: Tensor, old_N: Tensor, advantages_N: Tensor, cliprange: float
 ) -> tuple[Tensor, Tensor]:
     """The loss of each token, and whether it was clipped."""
-    ratio_N = (logprobs_N - old_N).exp()
+    ratio_N = (logprobs_N - old_N).clamp(max=_MAX_POLICY_LOG_RATIO).exp()
     plain_N, clipped_N = -advantages_N * ratio_N, -advantages_N * ratio_N.clamp(1 - cliprange, 1 + cliprange)
     return torch.maximum(plain_N, clipped_N), clipped_N > plain_N
 
@@ -59,9 +64,13 @@ def value_loss(values_N: Tensor, old_N: Tensor, returns_N: Tensor, cliprange_val
 
 
 def kl_loss(logprobs_N: Tensor, reference_N: Tensor) -> Tensor:
-    """The k3 estimate: never negative, with a gradient that can stand in a loss."""
+    """The k3 estimate: never negative, with a gradient that can stand in a loss.
+
+    Past the limit it goes on as a straight line: the token is still pulled back, with a bounded gradient.
+    """
     log_ratio_N = reference_N - logprobs_N
-    return log_ratio_N.exp() - log_ratio_N - 1
+    limited_N = log_ratio_N.clamp(max=_MAX_KL_LOG_RATIO)
+    return limited_N.exp() * (1 + log_ratio_N - limited_N) - log_ratio_N - 1
 
 
 def adapted_kl_coef(kl_coef: float, kl: float, target: float, trajectories: int, horizon: int) -> float:

@@ -2,9 +2,7 @@
 
 import math
 import random
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -13,12 +11,14 @@ from pathlib import Path
 from immo.agents.local import LocalAgent
 from immo.config.training import for_member
 from immo.evaluation import evaluate
-from immo.tasks import Example, Task, judge, load_for_training
+from immo.tasks import Example, Task, load_for_training
 from immo.tasks.splits import sample
+from immo.training.checkpoints import publish
 from immo.training.learner import trainable_members
+from immo.training.monitoring import FailureCheck, rollout_statistics
 from immo.training.objective import adapted_kl_coef
 from immo.training.rewards import Reward, find_reward
-from immo.training.rollouts import Group, Trajectory, dry_run_calls, roll_out, trajectories_of
+from immo.training.rollouts import find_speakers, lowest_reward, roll_out, trajectories_of
 from immo.training.stage import Stage
 from immo.training.state import TrainingState
 from immo.training.update import update
@@ -39,6 +39,8 @@ class _Position:
     epoch_seconds: float = 0.0
     generated_tokens: int = 0
     kl_coef: dict[str, float] = field(default_factory=dict)
+    lowest_reward: dict[str, float] = field(default_factory=dict)
+    start_accuracy: float | None = None
     best_epoch: int | None = None
     best_accuracy: float | None = None
 
@@ -52,8 +54,8 @@ def train_ppo(stage: Stage) -> Record:
     size = min(settings.validation_size, settings.limit or settings.validation_size)
     validation = replace(validation, examples=sample(validation.examples, size, config.seed))
 
-    calls = dry_run_calls(ensemble, (pictured or examples)[0].problem)
-    names = trainable_members(ensemble, settings.members, [call.member for call in calls])
+    sees_images = find_speakers(ensemble, (pictured or examples)[0].problem)
+    names = trainable_members(ensemble, settings.members, list(sees_images))
     if settings.epochs < len(names):
         raise UserError(
             f"ppo.epochs is {settings.epochs}, too few for {names} in turn. Raise it, or set ppo.members."
@@ -64,16 +66,13 @@ def train_ppo(stage: Stage) -> Record:
     trainer = _Trainer(stage, names, reward)
     with closing(trainer.log):
         while trainer.at.epoch < settings.epochs:
+            trainer.validate_start(validation)
             member = names[trainer.at.epoch % len(names)]
-            sees = any(call.image for call in calls if call.member == member)
-            shuffled = _shuffled(pictured if sees else examples, config.seed, trainer.at.epoch)
+            shuffled = _shuffled(pictured if sees_images[member] else examples, config.seed, trainer.at.epoch)
             size = for_member(settings.epoch_size or len(shuffled), member)
             trainer.train_epoch(member, shuffled[:size])
             trainer.end_epoch(member, validation)
-    trainer.state.publish()
-    summary = {
-        key: getattr(trainer.at, key) for key in ("step", "best_epoch", "best_accuracy", "generated_tokens")
-    }
+    summary = trainer.finish()
     stage.finish(summary)
     return summary
 
@@ -98,6 +97,7 @@ class _Trainer:
         if not examples:
             say(f"ppo: no problem has an image, so {member} has nothing to train on.")
         batches = math.ceil(len(examples) / settings.batch_size)
+        failures = FailureCheck(len(examples))
         allowance = 60 * settings.max_minutes / settings.epochs if settings.max_minutes else math.inf
         with progress(
             f"ppo, epoch {at.epoch + 1} of {settings.epochs}, {member}", batches, at.batch
@@ -106,12 +106,25 @@ class _Trainer:
                 started = time.monotonic()
                 done = (at.epoch + at.batch / batches) / settings.epochs
                 batch = examples[at.batch * settings.batch_size :][: settings.batch_size]
-                self._step(member, batch, rate_scale=1 - done if settings.anneal else 1.0)
+                self._step(member, batch, failures, rate_scale=1 - done if settings.anneal else 1.0)
                 at.batch += 1
                 at.epoch_seconds += processes.gather(time.monotonic() - started)[0]
                 advance(1)
                 if self.state.checkpoints.is_due(at.step):
                     self.state.save(at.step, asdict(at))
+
+    def validate_start(self, validation: Task) -> None:
+        """Once. The references play, since a checkpoint of immo 0.1.0 is past the start with no score."""
+        if self.at.start_accuracy is not None or not validation.examples:
+            return
+        agents = self._stage.ensemble.agents
+        agents.update(self._references)
+        accuracy = self.at.start_accuracy = evaluate(self._stage.ensemble, validation)["accuracy"]
+        for name, learner in self._learners.items():
+            agents[name] = learner.agent
+            self._references[name].prefixes.clear()
+        self.log.log(next(iter(self._learners)), epoch=0, step=0, val_accuracy=accuracy, generated_tokens=0)
+        say(f"ppo, start: validation accuracy {accuracy:.1%}")
 
     def end_epoch(self, member: str, validation: Task) -> None:
         at, accuracy = self.at, None
@@ -125,22 +138,63 @@ class _Trainer:
                 generated_tokens=at.generated_tokens,
             )
             say(f"ppo, epoch {at.epoch + 1}, {member}: validation accuracy {accuracy:.1%}")
-        all_have_trained = at.epoch + 1 >= len(self._learners)
-        if all_have_trained and (accuracy or 0.0) >= (at.best_accuracy or 0.0):
+        if self._rank(at.epoch, accuracy) >= self._rank(at.best_epoch or 0, at.best_accuracy):
             at.best_epoch, at.best_accuracy = at.epoch, accuracy
             self.state.keep_as_best()
-            self.state.publish()
+            if self._all_have_trained(at.epoch):
+                self._publish()
         at.epoch, at.batch, at.epoch_seconds = at.epoch + 1, 0, 0.0
         self.state.save(at.step, asdict(at))
 
-    def _step(self, member: str, examples: Sequence[Example], rate_scale: float) -> None:
+    def finish(self) -> Record:
+        """Publishes the best weights, and returns the summary."""
+        at, kept_start = self.at, not self._beats_start(self.at.best_accuracy)
+        self._publish()
+        if kept_start:
+            say(
+                f"Warning: no epoch beat the start's validation accuracy of {at.start_accuracy:.1%} "
+                f"(the best had {at.best_accuracy:.1%}), so ppo/ holds the weights that PPO started from. "
+                "Raise ppo.epochs to train on, or in a new run set ppo.validation_size=0 to keep the last.",
+                "yellow",
+            )
+        return {
+            "step": at.step,
+            "best_epoch": None if kept_start else at.best_epoch,
+            "best_accuracy": at.start_accuracy if kept_start else at.best_accuracy,
+            "generated_tokens": at.generated_tokens,
+            "start_accuracy": at.start_accuracy,
+            "kept_start": kept_start,
+        }
+
+    def _rank(self, epoch: int, accuracy: float | None) -> tuple[bool, float]:
+        """Of the epochs that beat the start, those by which every member has trained come first."""
+        return self._all_have_trained(epoch) and self._beats_start(accuracy), accuracy or 0.0
+
+    def _all_have_trained(self, epoch: int) -> bool:
+        return epoch + 1 >= len(self._learners)
+
+    def _beats_start(self, accuracy: float | None) -> bool:
+        return self.at.start_accuracy is None or (accuracy or 0.0) > self.at.start_accuracy
+
+    def _publish(self) -> None:
+        if self._beats_start(self.at.best_accuracy):
+            self.state.publish()
+        else:
+            publish(self._stage, self._references)
+
+    def _step(
+        self, member: str, examples: Sequence[Example], failures: FailureCheck, rate_scale: float
+    ) -> None:
         at, settings = self.at, self._settings
         seed = derive_seed(self._stage.config.seed, "ppo step", at.step)
         groups = roll_out(
             self._stage.ensemble, processes.my_share(list(enumerate(examples))), member, settings, seed
         )
-        trajectories = trajectories_of(groups, member, self._reward, settings.question_cost)
-        observed = _observe(groups, trajectories, member)
+        failures.check(groups)
+        lowest = at.lowest_reward.get(member, 0.0)
+        trajectories = trajectories_of(groups, member, self._reward, settings.question_cost, lowest)
+        at.lowest_reward[member] = lowest_reward(trajectories, lowest)
+        observed = rollout_statistics(groups, trajectories, member)
         kl_coef = at.kl_coef[member]
         learnt = update(
             self._learners[member],
@@ -165,30 +219,3 @@ class _Trainer:
             **observed,
             **learnt,
         )
-
-
-def _observe(
-    groups: Sequence[Group], trajectories: Sequence[Trajectory], member: str
-) -> dict[str, float | None]:
-    """Means over all ranks of what the rollouts show, and the count of tokens generated."""
-    played = [(group.example, episode) for group in groups for episode in group.episodes]
-    sampled = [turn for _, episode in played for turn in episode.turns if not turn.replayed]
-    mine: dict[str, Sequence[float]] = {
-        "reward": [trajectory.reward for trajectory in trajectories],
-        "reply_length": [turn.reply.reply_tokens for turn in sampled if turn.member == member],
-        "unparsed_rate": [not judge(example, episode.answer).parsed for example, episode in played],
-        "failed_rate": [episode.error is not None for _, episode in played],
-        "trimmed_rate": [turn.reply.prompt_trimmed for turn in sampled],
-        "questions": [episode.questions_asked for _, episode in played],
-        "generated": [turn.reply.reply_tokens for turn in sampled],
-    }
-    shares = processes.gather((mine, [episode.error for _, episode in played]))
-    errors = [error for _, share in shares for error in share]
-    if len(errors) > 1 and all(errors):
-        raise UserError(f"All {len(errors)} episodes of a step failed. The first: {errors[0]}")
-    values: dict[str, list[float]] = defaultdict(list)
-    for share, _ in shares:
-        for name, column in share.items():
-            values[name] += column
-    means = {name: statistics.fmean(column) if column else None for name, column in values.items()}
-    return means | {"generated": sum(values["generated"])}

@@ -8,43 +8,52 @@ from dataclasses import dataclass, replace
 from immo.config.training import PpoSettings
 from immo.core.episode import Call, Episode, Problem, Reply, Turn
 from immo.ensemble import Ensemble
+from immo.ensemble.casting import members_of
 from immo.runtime import Script
 from immo.tasks import Example
 from immo.training.jobs import sampled_job, scripted_job
 from immo.training.rewards import Reward, call_reward, reward_for
+from immo.utils import processes
 from immo.utils.seeding import derive_seed
-
-_LEAST_DOUBT = 0.001
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
-    """The rollouts of one problem. `slot` is its place in the whole batch, whichever rank plays it."""
+    """The rollouts of one problem. `slot` is its place in the whole batch, whichever rank plays it.
+
+    branch_key: the call at which the rollouts part. forks: how many calls it was drawn from.
+    """
 
     slot: int
     example: Example
     episodes: list[Episode]
     branch_key: str | None = None
+    forks: int = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
-    """One role's sampled turns in one episode."""
+    """One role's sampled turns in one episode. A branch's one turn stands for `weight` of them."""
 
     slot: int
     role: str
     turns: list[Turn]
     reward: float
+    weight: int = 1
 
 
-def dry_run_calls(ensemble: Ensemble, problem: Problem) -> list[Call]:
-    """The calls that the society makes, found with made-up replies. Loads no model."""
+def find_speakers(ensemble: Ensemble, problem: Problem) -> dict[str, bool]:
+    """Who speaks, in order, and whether each sees an image. Found with made-up replies; loads no model."""
 
     def make_up(call: Call) -> Reply:
         return Reply(call.choices[0] if call.choices else "What is there?")
 
-    [episode] = ensemble.play([scripted_job(ensemble, ensemble.society(), problem, "0", make_up)])
-    return [turn.call for turn in episode.turns]
+    society = ensemble.society()
+    [episode] = ensemble.play([scripted_job(ensemble, society, problem, "0", make_up)])
+    names = [turn.member for turn in episode.turns]
+    if episode.failed_on_reply:  # It refused a made-up reply, so others might have spoken later.
+        names += members_of(ensemble.setup, society)
+    return {name: any(turn.call.image for turn in episode.turns if turn.member == name) for name in names}
 
 
 def roll_out(
@@ -82,16 +91,12 @@ def roll_out(
     if settings.advantage == "branch":
         for id, group in groups.items():
             if own := [turn for turn in group.episodes[0].turns if turn.member == member]:
-                groups[id] = replace(group, branch_key=_fork_among(own, derive_seed(seed, id, "branch")))
+                # Evenly: the trunk is one of the samples, so what it said must not sway the draw.
+                fork = random.Random(derive_seed(seed, id, "branch")).choice(own)
+                groups[id] = replace(group, branch_key=fork.call.key, forks=len(own))
         forked = [group for group in groups.values() if group.branch_key]
         play(range(1, settings.group_size), _trunk_of, forked)
     return list(groups.values())
-
-
-def _fork_among(turns: Sequence[Turn], seed: int) -> str:
-    """Favours the turns that the member was unsure of: a certain turn's branches would all be alike."""
-    doubts = [_LEAST_DOUBT + 1 - (turn.reply.confidence or 0.0) for turn in turns]
-    return random.Random(seed).choices(turns, doubts)[0].call.key
 
 
 def _trunk_of(group: Group) -> Script:
@@ -102,19 +107,39 @@ def _trunk_of(group: Group) -> Script:
 
 
 def trajectories_of(
-    groups: Sequence[Group], member: str, reward: Reward, question_cost: float
+    groups: Sequence[Group], member: str, reward: Reward, question_cost: float, lowest: float = 0.0
 ) -> list[Trajectory]:
-    """A failed episode teaches nothing. A branch is credited for the turn at which it forks, and no other."""
-    finished = [(group, episode) for group in groups for episode in group.episodes if episode.error is None]
-    earned = call_reward(reward, [(group.example, episode) for group, episode in finished])
-    return [
-        Trajectory(group.slot, role, turns, reward_for(role, given) - question_cost * episode.questions_asked)
-        for (group, episode), given in zip(finished, earned, strict=True)
-        for role, turns in _credited_turns(group, episode, member).items()
+    """All ranks must ask together. `lowest` is the least that the member has earned in earlier steps.
+
+    An episode that failed on a reply earns the lowest reward so far, whichever member spoke last: a society
+    may read a reply long after it came, and one member's reply shapes the next. Other failures teach nothing.
+    """
+    played = [
+        (group, episode, by_role)
+        for group in groups
+        for episode in group.episodes
+        if (episode.error is None or episode.failed_on_reply)
+        and (by_role := _credited_turns(group, episode, member))
     ]
+    earned = iter(call_reward(reward, [(g.example, e) for g, e, _ in played if not e.failed_on_reply]))
+    trajectories, failed = [], []
+    for group, episode, by_role in played:
+        given = 0.0 if episode.failed_on_reply else next(earned)
+        for role, turns in by_role.items():
+            net = reward_for(role, given) - question_cost * episode.questions_asked
+            trajectories.append(Trajectory(group.slot, role, turns, net, group.forks))
+            failed.append(episode.failed_on_reply)
+    lowest = lowest_reward(trajectories, lowest)
+    return [replace(t, reward=lowest) if fails else t for t, fails in zip(trajectories, failed, strict=True)]
+
+
+def lowest_reward(trajectories: Sequence[Trajectory], before: float) -> float:
+    """Over all ranks."""
+    return min(processes.gather(min([before, *(trajectory.reward for trajectory in trajectories)])))
 
 
 def _credited_turns(group: Group, episode: Episode, member: str) -> dict[str, list[Turn]]:
+    """By role. A branch is credited for the turn at which it forks, and no other."""
     by_role = defaultdict(list)
     for turn in episode.turns:
         if turn.member == member and not turn.replayed and group.branch_key in (None, turn.call.key):

@@ -61,7 +61,7 @@ def update(
             f"ppo.max_kl is {settings.max_kl:g}. The last checkpoint is intact. "
             "In a new run, raise ppo.kl_coef or lower the learning rate."
         )
-    explained = _estimate_advantages(rows, settings, kl_coef) if with_critic else None
+    explained = _estimate_advantages(rows, settings, kl_coef, learner.agent.name) if with_critic else None
 
     totals: Counter[str] = Counter()
     shuffler, norm = random.Random(seed), 0.0
@@ -135,14 +135,15 @@ def _score_before_update(
     return max(processes.gather(max(learner.over_micro_batches(rows, score_policy), default=0.0)))
 
 
-def _estimate_advantages(rows: Sequence[_Row], settings: PpoSettings, kl_coef: float) -> float | None:
+def _estimate_advantages(
+    rows: Sequence[_Row], settings: PpoSettings, kl_coef: float, member: str
+) -> float | None:
     """Returns the share of the returns' variance that the values explain."""
     advantages = []
+    lam = settings.lam.get(member, 1.0) if isinstance(settings.lam, dict) else settings.lam
     for row in rows:
         rewards_T = objective.penalised_rewards(row.trajectory.reward, row.old_T, row.reference_T, kl_coef)
-        advantages.append(
-            objective.generalised_advantages(rewards_T, row.values_T, settings.gamma, settings.lam)
-        )
+        advantages.append(objective.generalised_advantages(rewards_T, row.values_T, settings.gamma, lam))
         row.returns_T = advantages[-1] + row.values_T
     for row, advantages_T in zip(rows, objective.whitened(advantages), strict=True):
         row.advantages_T = advantages_T
@@ -153,32 +154,37 @@ def _estimate_advantages(rows: Sequence[_Row], settings: PpoSettings, kl_coef: f
 def _backpropagate(
     learner: Learner, rows: list[_Row], settings: PpoSettings, kl_coef: float
 ) -> dict[str, float]:
-    """Returns sums over the tokens."""
+    """Returns sums over the tokens, each at its trajectory's weight."""
     scores = learner.agent.score(_turns(rows))
 
     def joined(name: str) -> Tensor:
         return torch.cat([getattr(row, name) for row in rows]).to(scores.logprobs_N.device)
 
+    weights_N = torch.cat([torch.full_like(row.old_T, row.trajectory.weight) for row in rows])
+
+    def total(values_N: Tensor) -> Tensor:
+        return (values_N * weights_N.to(values_N.device)).sum()
+
     policy_N, clipped_N = objective.policy_loss(
         scores.logprobs_N, joined("old_T"), joined("advantages_T"), settings.cliprange
     )
     sums = {
-        "policy_loss": policy_N.sum(),
-        "clip_fraction": clipped_N.sum(),
-        "entropy": scores.entropy_N.sum(),
+        "policy_loss": total(policy_N),
+        "clip_fraction": total(clipped_N),
+        "entropy": total(scores.entropy_N),
     }
     if settings.advantage == "gae":
         values_N = learner.values(scores.hidden_ND)
-        sums["value_loss"] = objective.value_loss(
-            values_N, joined("values_T"), joined("returns_T"), settings.cliprange_value
-        ).sum()
+        sums["value_loss"] = total(
+            objective.value_loss(values_N, joined("values_T"), joined("returns_T"), settings.cliprange_value)
+        )
         loss = sums["policy_loss"] + settings.vf_coef * sums["value_loss"]
     else:
-        loss = (
-            sums["policy_loss"] + kl_coef * objective.kl_loss(scores.logprobs_N, joined("reference_T")).sum()
+        loss = sums["policy_loss"] + kl_coef * total(
+            objective.kl_loss(scores.logprobs_N, joined("reference_T"))
         )
     loss.backward()
-    return {name: total.item() for name, total in sums.items()} | {"tokens": len(policy_N)}
+    return {name: value.item() for name, value in sums.items()} | {"tokens": weights_N.sum().item()}
 
 
 def _turns(rows: Sequence[_Row]) -> list[Turn]:

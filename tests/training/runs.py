@@ -33,5 +33,10 @@ def weights(folder):
     return {f"{file.parent.name}/{name}": t for file in files for name, t in load_file(file).items()}
 
 
+def last_checkpoint(run, stage="ppo"):
+    """PPO's own weights: `ppo/` holds the starting ones unless an epoch beat them."""
+    return load_file(max(run.glob(f"checkpoints/{stage}/step-*")) / "tensors.safetensors")
+
+
 def same(a, b):
     return a.keys() == b.keys() and all(a[name].equal(b[name]) for name in a)

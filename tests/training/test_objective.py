@@ -56,10 +56,26 @@ def test_the_adaptive_kl_coefficient_follows_trl():
         assert coefficient == pytest.approx(expected, abs=1e-9)
 
 
-def test_group_advantages_are_standard_scores():
-    assert objective.group_advantages([1, 0, 0, 0]) == pytest.approx([1.5, -0.5, -0.5, -0.5], abs=1e-3)
+def test_a_group_advantage_is_the_lead_over_the_other_rollouts():
+    assert objective.group_advantages([1, 0, 0, 0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
+    assert objective.group_advantages([0.999, 0.998]) == pytest.approx([0.001, -0.001])
 
 
 def test_the_kl_loss_is_zero_at_the_reference_and_positive_on_both_sides():
     loss = objective.kl_loss(torch.tensor([-1.0, -2.0, -0.5]), torch.tensor([-1.0, -1.0, -1.0]))
     assert loss.tolist() == pytest.approx([0, 0.71828, 0.10653], abs=1e-5)
+
+
+def test_one_very_unlikely_token_is_pulled_back_with_a_bounded_gradient():
+    logprobs = torch.tensor([-1.0, -30.0, -200.0], requires_grad=True)
+    loss = objective.kl_loss(logprobs, torch.zeros(3))
+    loss.sum().backward()
+    assert loss.isfinite().all() and loss[0] < loss[1] < loss[2]
+    assert logprobs.grad.tolist() == pytest.approx([-1.718, -147.413, -147.413], abs=1e-2)
+
+
+def test_a_very_unlikely_token_that_became_likely_does_not_overflow_the_ratio():
+    logprobs = torch.zeros(2, requires_grad=True)
+    loss, _ = objective.policy_loss(logprobs, torch.full((2,), -200.0), torch.tensor([1.0, -1.0]), 0.2)
+    loss.sum().backward()
+    assert loss.isfinite().all() and logprobs.grad.isfinite().all()

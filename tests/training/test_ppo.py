@@ -6,10 +6,11 @@ import torch
 from safetensors.torch import load_file
 
 from immo.agents import local
+from immo.config.loading import load_config
 from immo.ensemble import open_ensemble
 from immo.runs.folder import Run
 from immo.tasks import shapes
-from immo.training import pipeline, ppo
+from immo.training import objective, pipeline
 from immo.training.learner import Learner
 from immo.training.rewards import exact_match, reward_for
 from immo.training.rollouts import roll_out, trajectories_of
@@ -60,6 +61,7 @@ def test_the_paper_presets_path_runs_and_its_kl_starts_at_zero(observer, tmp_pat
     members = {"reasoner": reasoner, "observer": tiny.saved_model(observer, tmp_path / "blip")}
     settings = [f"members.{name}={{model: {path}, quantize: null}}" for name, path in members.items()]
     settings += ["prep={task: shapes-source, teacher: rules}", "ppo.task=shapes", "sft.learning_rate=0.01"]
+    settings += ["ppo.validation_size=0"]
     words = [
         "--config",
         "paper",
@@ -162,16 +164,13 @@ def test_observer_epochs_draw_only_problems_with_an_image(warmed, tmp_path):
     assert [(m["trajectories"], m["questions"]) for m in steps(tmp_path / "run")] == [(3, 2.0), (6, 1.0)]
 
 
-def test_validation_keeps_the_best_pair(warmed, tmp_path, monkeypatch):
-    def run(name, accuracies):
-        scores = iter(accuracies)
-        monkeypatch.setattr(ppo, "evaluate", lambda *_: {"accuracy": next(scores)})
-        summary = pipeline.ppo(request(tmp_path / name, f"ppo.epochs={len(accuracies)}", source=warmed))
-        return summary["best_epoch"], weights(tmp_path / name / "ppo")
-
-    best, kept = run("long", [0.9, 0.5, 0.7, 0.6])
-    assert best == 2
-    assert same(kept, run("short", [0.9, 0.5, 0.7])[1])
+@pytest.mark.parametrize(("lam", "expected"), [("0.5", [0.5, 0.5]), ("{reasoner: 0.9}", [1.0, 0.9])])
+def test_lam_may_be_by_member_and_is_1_for_the_rest(lam, expected, warmed, tmp_path, monkeypatch):
+    used, estimate = [], objective.generalised_advantages
+    monkeypatch.setattr(objective, "generalised_advantages", lambda *a: used.append(a[-1]) or estimate(*a))
+    pipeline.ppo(request(tmp_path, f"ppo.lam={lam}", "ppo.epoch_size=1", source=warmed))
+    assert used == expected
+    assert load_config("paper").ppo.lam == 1
 
 
 def test_a_users_reward_may_differ_by_role(warmed, tmp_path):

@@ -12,8 +12,9 @@ from immo.runs.folder import Run, exclusive
 from immo.training import checkpoints, pipeline
 from immo.training.learner import Learner
 from immo.utils.errors import UserError
+from tests import tiny
 from tests.tasks import samples
-from tests.training.runs import flags, request, same, weights
+from tests.training.runs import flags, last_checkpoint, request, same, weights
 
 LONGER = ["ppo.epochs=4", "ppo.kl_target=1", "ppo.kl_horizon=10", "checkpoint.every_steps=1"]
 
@@ -27,6 +28,7 @@ def unbroken(warmed, tmp_path_factory):
 
 def assert_same_run(a, b, stage="ppo"):
     assert same(weights(a / stage), weights(b / stage))
+    assert same(last_checkpoint(a, stage), last_checkpoint(b, stage))
     assert Run(a).metrics() == Run(b).metrics()
 
 
@@ -173,3 +175,24 @@ def test_a_folder_that_gained_photos_is_not_resumed(on_photos, tmp_path):
         samples.write(tmp_path / "photos" / "a" / f"{number}.png", samples.picture(number))
     with pytest.raises(UserError, match="the photos it reads"):
         pipeline.ppo(request(tmp_path / "run", *on_photos, "ppo.epochs=4"))
+
+
+def test_a_copy_of_a_model_resumes_and_other_weights_are_refused_by_name(tmp_path):
+    def settings(folder, *more):
+        member = f"members.reasoner={{model: {tmp_path / folder}, lora: {{rank: 2}}}}"
+        return [member, "prep.limit=4", "ppo={members: [reasoner], epochs: 1, epoch_size: 2}", *more]
+
+    run = tmp_path / "run"
+    tiny.saved_model("llama", tmp_path / "model")
+    pipeline.sft(request(run, *settings("model")))
+    pipeline.ppo(request(run, *settings("model")))
+    shutil.copytree(tmp_path / "model", tmp_path / "copy", copy_function=shutil.copy)
+    shutil.rmtree(tmp_path / "model")
+    pipeline.sft(request(run, *settings("copy")))
+    assert pipeline.ppo(request(run, *settings("copy", "ppo.epochs=2")))["step"] == 2
+
+    file = tmp_path / "copy/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    for stage in (pipeline.sft, pipeline.ppo):
+        with pytest.raises(UserError, match=r"members\.reasoner\.files\.model\.safetensors: was"):
+            stage(request(run, *settings("copy")))

@@ -11,7 +11,7 @@ import torch
 from immo.runs.folder import Run
 from immo.training import pipeline
 from tests import tiny
-from tests.training.runs import QUICK, request, weights
+from tests.training.runs import QUICK, last_checkpoint, request
 
 # Problems with and without an image give the ranks uneven turns, and a last batch of one leaves a rank idle.
 SETTINGS = ["ppo.epoch_size=7", "ppo.learning_rate=1e-4"]
@@ -35,7 +35,8 @@ def assert_close_runs(two, one, stage):
         assert [key for key in a if a[key] is None] == [key for key in b if b[key] is None]
         a, b = ({key: value for key, value in line.items() if value is not None} for line in (a, b))
         assert a == pytest.approx(b, rel=5e-3, abs=1e-4)
-    ours, theirs = weights(two / stage), weights(one / stage)
+    ours, theirs = last_checkpoint(two, stage), last_checkpoint(one, stage)
+    ours = {name: tensor for name, tensor in ours.items() if name.endswith("/weight")}
     # Adam blows up rounding noise where the true gradient is zero, so the mean gap is what can be bounded.
     assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 2e-6
 
