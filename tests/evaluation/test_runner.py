@@ -147,9 +147,13 @@ def test_other_settings_get_another_folder_and_are_refused_in_this_one(task, tmp
     assert (tmp_path / "eval/transcripts.jsonl").read_bytes() == before
 
 
+def with_setup(ensemble, **fields):
+    return replace(ensemble, setup=replace(ensemble.setup, **fields))
+
+
 def test_weights_trained_further_in_place_are_not_mixed(task, tmp_path):
     weights = tmp_path / "adapter_model.safetensors"
-    ensemble = replace(scripted(), weights={"reasoner": tmp_path})
+    ensemble = with_setup(scripted(), weights={"reasoner": tmp_path})
     weights.write_bytes(b"before")
     evaluate(ensemble, task, folder=tmp_path / "eval")
     weights.write_bytes(b"after!")
@@ -168,8 +172,8 @@ def test_an_edited_picture_or_answer_is_other_data(task, tmp_path):
 
 
 def test_moved_data_and_another_width_are_the_same_eval(task, tmp_path):
-    first = replace(scripted(), run=Run(tmp_path / "run"))
-    second = replace(scripted(eval={"width": 2}), run=Run(tmp_path / "run"))
+    first = with_setup(scripted(), run=Run(tmp_path / "run"))
+    second = with_setup(scripted(eval={"width": 2}), run=Run(tmp_path / "run"))
     folder = eval_folder(first, task, first.society())
     assert folder == eval_folder(second, colour_task(tmp_path / "elsewhere"), second.society())
     assert folder.parent == tmp_path / "run/evals"
