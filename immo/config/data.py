@@ -23,7 +23,7 @@ class DataSettings(Settings):
     choices: tuple[Text, ...] = ()
     """The choices for rows that have none. Default for labelled photos: their labels."""
     columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
-    """Your file's name for a column, or null to read none. `choices` also takes a list of names."""
+    """Your file's name for a column or for COLUMN.FIELD, or null to read none. `choices` may be a list."""
     answer_format: AnswerFormat | None = None
     """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
     choice_separator: Annotated[str, Field(min_length=1)] | None = None

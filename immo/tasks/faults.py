@@ -30,7 +30,7 @@ class Faults:
     def report(self) -> str:
         rows = [self._rows[position] for position in sorted(self._rows)[:_SHOWN]]
         lines = [f"{self.source} has {len(self):,} bad row{'s' * (len(self) != 1)}:"]
-        lines += [f"  {where}: {'; '.join(faults)}" for where, faults in rows]
+        lines += [f"  {where}: {'; '.join(dict.fromkeys(faults))}" for where, faults in rows]
         if len(self) > _SHOWN:
             lines.append(f"  and {len(self) - _SHOWN:,} more")
         return "\n".join(lines)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from immo.config.data import DataSettings
 from immo.tasks.benchmarks import BENCHMARKS
 from immo.tasks.example import Example, Task
 from immo.tasks.faults import quoted
-from immo.tasks.own.reading import read_own
+from immo.tasks.own.hf_datasets import dataset_rows, open_dataset
+from immo.tasks.own.reading import read_examples, read_own
 from immo.tasks.splits import ALL, SPLITS, family_of, hold_out, sample, split_name
 from immo.utils.errors import UserError, unknown
 from immo.utils.terminal import say
@@ -30,7 +32,7 @@ def load_task(
     trained: bool = False,
     need_images: bool = True,
 ) -> Task:
-    """One split of a built-in task, or of the file or folder at that path. `seed` draws the `limit` rows.
+    """One split of a built-in task, a Hub data set, or a file or folder. `seed` draws the `limit` rows.
 
     split: None is the split to report on. That is all of a user's file that has no splits of its own,
         unless the weights were `trained` on it; then it is the share that training held out.
@@ -39,8 +41,10 @@ def load_task(
     split = split and split_name(split)
     if known := built_in_name(name):
         task = _built_in(known, settings, split, need_images)
+    elif (tables := open_dataset(name)) and tables.keys() != {"train"}:
+        task = _dataset_split(name, tables, settings, split)
     else:
-        task = _own_split(_own(name, settings), settings, split, trained)
+        task = _own_split(_own(name, tables, settings), settings, split, trained)
     return replace(task, examples=sample(task.examples, limit, seed), size=len(task.examples))
 
 
@@ -49,8 +53,11 @@ def load_for_training(name: str, settings: DataSettings) -> tuple[Task, Task]:
     if known := built_in_name(name):
         train = load_task(known, settings, "train")
         val = load_task(known, settings, "val") if _reported(known) != "val" else None
+    elif (tables := open_dataset(name)) and tables.keys() != {"train"}:
+        train = _dataset_split(name, tables, settings, "train")
+        val = _dataset_split(name, tables, settings, "val") if {"val", "test"} <= tables.keys() else None
     else:
-        whole = _own(name, settings)
+        whole = _own(name, tables, settings)
         train = _own_split(whole, settings, "train")
         # Without a test split, a file's val split is the one that is reported.
         val = (
@@ -104,12 +111,34 @@ def _built_in(name: str, settings: DataSettings, split: str | None, need_images:
     return Task(name, split, examples, skipped=skipped, has_ids=reading.has_ids)
 
 
-def _own(name: str, settings: DataSettings) -> Task:
+def _dataset_split(name: str, tables: dict[str, Any], settings: DataSettings, split: str | None) -> Task:
+    """Reads only the split that is asked for, since the others may be huge or have no answers."""
+    only = next(iter(tables)) if len(tables) == 1 else "test"
+    split = split or next((reported for reported in ("test", "val") if reported in tables), only)
+    if split != ALL and split not in tables:
+        raise UserError(f"{name} has no {split} split. It has: {', '.join([*tables, ALL])}.")
+    return _read_dataset(name, split, tables if split == ALL else {split: tables[split]}, settings)
+
+
+def _read_dataset(name: str, split: str, tables: dict[str, Any], settings: DataSettings) -> Task:
+    path = Path(name).expanduser()
+    images = Path(settings.images or (path if path.is_dir() else ""))
+    examples, skipped = read_examples(dataset_rows(name, tables, settings), path, images, settings)
+    return Task(name, split, examples, size=len(examples), skipped=skipped)
+
+
+def _own(name: str, tables: dict[str, Any] | None, settings: DataSettings) -> Task:
+    """All the rows of a file, a folder, or a data set that has only a train split."""
+    if tables:
+        return _read_dataset(name, ALL, {"": tables["train"]}, settings)
     path = Path(name).expanduser()
     if not name or not os.path.exists(path):  # noqa: PTH110
         if path.suffix or len(path.parts) > 1:
             raise UserError(f"The task {name} does not exist. Check its path.")
-        raise UserError(f"{unknown('task', name, BUILT_IN)} Or give the path of your own file or folder.")
+        raise UserError(
+            f"{unknown('task', name, BUILT_IN)} Or give the path of your own file or folder, "
+            "or a Hub data set as OWNER/NAME."
+        )
     examples, skipped = read_own(path, settings)
     return Task(name, ALL, examples, skipped=skipped)
 

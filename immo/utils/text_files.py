@@ -33,7 +33,7 @@ def open_text(path: Path, encoding: str | None = None, newline: str | None = Non
 def normalize_text(text: str) -> str:
     """Strips the text, and unifies line endings, no-break spaces and the forms of accented letters."""
     text = text.strip(BLANKS).replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text.replace("\u00a0", " "))
+    return text if text.isascii() else unicodedata.normalize("NFC", text.replace("\u00a0", " "))
 
 
 def _detect(path: Path) -> str:

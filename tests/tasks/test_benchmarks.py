@@ -1,5 +1,4 @@
 import json
-import socket
 from collections import Counter
 
 import pytest
@@ -164,22 +163,6 @@ def test_damaged_records_and_missing_images_can_be_skipped(tmp_path):
 def test_mistakes_name_their_cure(tmp_path, name, folder, split, message):
     with pytest.raises(UserError, match=message):
         load(name, tmp_path / folder, split)
-
-
-@pytest.fixture
-def hub_out_of_reach(tmp_path, monkeypatch):
-    import datasets
-    import huggingface_hub
-
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", address)
-        monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-        yield
 
 
 @pytest.mark.parametrize("name", ["scienceqa", "aokvqa", "snli-ve"])

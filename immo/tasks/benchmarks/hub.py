@@ -1,18 +1,25 @@
 """Data sets from the Hugging Face Hub, or from its cache when the Hub is out of reach."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from immo.tasks.parquet import BATCH_ROWS, lazy_records
+from immo.tasks.parquet import table_records
 from immo.tasks.records import Record
 from immo.utils.errors import UserError
 
 _TIMEOUT_SECONDS = 5
+_SUBSETS = re.compile(r"(?:available configs|configurations in the cache): \[?([^\]\n]+)")
 
 
 def hub_records(repository: str, split: str, by_hand: str) -> Iterator[tuple[str, Record]]:
+    table = hub_dataset(repository, by_hand, split="validation" if split == "val" else split).data.table
+    return ((f"row {number}", record) for number, record in enumerate(table_records(table, repository), 1))
+
+
+def hub_dataset(repository: str, by_hand: str, *, subset: str | None = None, split: str | None = None) -> Any:
     import datasets
 
     with _hub_access(repository, by_hand) as reachable:
@@ -20,17 +27,16 @@ def hub_records(repository: str, split: str, by_hand: str) -> Iterator[tuple[str
         was_offline = datasets.config.HF_HUB_OFFLINE
         datasets.config.HF_HUB_OFFLINE = was_offline or not reachable
         try:
-            table = datasets.load_dataset(
-                repository, split="validation" if split == "val" else split
-            ).data.table
+            return datasets.load_dataset(repository, subset, split=split)
+        except ValueError as error:
+            # The library has no error class for a subset that must be named.
+            if subset or not (listed := _SUBSETS.search(str(error))):
+                raise
+            raise UserError(
+                f"{repository} has several subsets: {listed[1]}. Name one, as in {repository}:SUBSET."
+            ) from error
         finally:
             datasets.config.HF_HUB_OFFLINE = was_offline
-
-    def cell(column: str, row: int) -> Any:
-        return table.column(column)[row].as_py()
-
-    records = lazy_records(table.to_batches(BATCH_ROWS), repository, cell)
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
 
 
 def hub_file(repository: str, name: str, by_hand: str) -> Path:
@@ -52,6 +58,8 @@ def _hub_access(repository: str, by_hand: str) -> Iterator[bool]:
         failure = error
     try:
         yield failure is None
+    except UserError:
+        raise
     except Exception as error:
         cause = str(failure or error).strip().partition("\n")[0] or type(failure or error).__name__
         raise UserError(f"Cannot get {repository} from the Hugging Face Hub ({cause}).\n{by_hand}") from error

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     where: str
     answer: str
     choices: tuple[str, ...]
+    labels: tuple[str, ...] = ()
 
 
 Answers = list[str | None]
@@ -36,6 +37,12 @@ def read_answers(entries: Sequence[Entry], form: AnswerFormat | None, source: st
     if form:
         return [_read(entry, form) for entry in entries]
     readings = {name: [_read(entry, name) for entry in entries] for name in _FORMATS}
+    # A file that labels its choices answers with those labels, unless their texts fit more rows.
+    by_label = [_read_label(entry) if entry.labels else None for entry in entries]
+    if any(by_label) and all(
+        sum(map(bool, by_label)) >= sum(map(bool, other)) for other in readings.values()
+    ):
+        return by_label
     readable = [any(answers) for answers in zip(*readings.values(), strict=True)]
 
     def fits(answers: Answers) -> bool:
@@ -65,6 +72,10 @@ def _read(entry: Entry, form: AnswerFormat) -> str | None:
     else:
         place = int(match[1]) - (form == "index1") if (match := _INDEX.fullmatch(answer)) else -1
     return (choices[place] or None) if 0 <= place < len(choices) else None
+
+
+def _read_label(entry: Entry) -> str | None:
+    return dict(zip(entry.labels, entry.choices, strict=False)).get(entry.answer) or None
 
 
 def _folded_words(text: str) -> list[str]:

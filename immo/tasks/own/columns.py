@@ -11,18 +11,20 @@ from immo.tasks.faults import BadRow
 
 # Compared without case, spaces or punctuation. A name on an earlier line wins over one on a later line.
 NAMES: dict[Column, tuple[str, ...]] = {
-    "question": ("question", "questions questiontext query prompt q"),
+    "question": ("question", "questions questiontext query prompt q", "questionstem"),
     "image": (
+        "decodedimage",
         "image",
         "images imagepath imagefile imagefilename imagename img imgpath imgfile imgname photo picture",
         "photopath photofile file filename filepath path imageurl",
     ),
-    "choices": ("choices", "options answerchoices answeroptions candidates alternatives"),
+    "choices": ("choices", "options answerchoices answeroptions candidates alternatives", "questionchoices"),
     "answer": (
         "answer",
         "correctanswer rightanswer correct correctchoice correctoption answerkey gold goldanswer groundtruth",
         "answerindex answeridx answerletter correctindex correctchoiceidx goldlabel gt ans",
         "label target answers",
+        "rewardmodelgroundtruth",
     ),
     "hint": ("hint", "hints context passage"),
     "rationale": ("rationale", "rationales explanation reasoning reason solution"),
@@ -32,6 +34,10 @@ NAMES: dict[Column, tuple[str, ...]] = {
 }
 # Beside a question, these more often name a topic than an answer.
 _PHOTO_LABELS = "class classname category"
+# These name the question only in a file that has no other, and only if --question gives none.
+_OTHER_QUESTIONS = ("conversations", "messages", "problem", "text")
+_NUMBERED_IMAGE = re.compile(r"(?:image|img|photo|picture)(?:path|file)?\d+")
+_IMAGE_ID = re.compile(r"(?:image|img|photo|picture)ids?")
 _CHOICE = re.compile(r"(?P<family>|choice|option|opt|answer|ans)(?P<place>[a-z]|\d{1,4})")
 
 
@@ -41,7 +47,11 @@ class Layout:
 
     columns: dict[Column, int]
     choice_columns: tuple[int | None, ...]
-    unread: tuple[str, ...]
+    image_columns: tuple[int, ...]
+    """The image column, and those numbered like MMMU's image_1 to image_7."""
+    other_answer: int | None
+    """A second column with a name for answers, such as `label` beside `answer`."""
+    unread: tuple[int, ...]
 
 
 def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
@@ -56,8 +66,11 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
     keys = ["" if at in (*columns.values(), *choice_columns) else key for at, key in enumerate(keys)]
 
     for column, ranks in NAMES.items():
-        labels = (_PHOTO_LABELS,) if column == "answer" and "question" not in columns else ()
-        for rank in () if column in settings.columns else (*ranks, *labels):
+        if column == "question" and not settings.question:
+            ranks += _OTHER_QUESTIONS
+        if column == "answer" and "question" not in columns:
+            ranks += (_PHOTO_LABELS,)
+        for rank in () if column in settings.columns else ranks:
             if (position := _only(header, keys, set(rank.split()), column)) is not None:
                 columns[column], keys[position] = position, ""
                 break
@@ -70,9 +83,18 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
             )
     if not choice_columns and "a" in keys and "answer" not in {*columns, *settings.columns}:  # Q and A
         columns["answer"] = keys.index("a")
-    used = {*columns.values(), *choice_columns}
-    unread = tuple(name for position, name in enumerate(header) if position not in used and name)
-    return Layout(columns, tuple(choice_columns), unread)
+    images = [columns["image"]] if "image" in columns else []
+    if "image" not in settings.columns:
+        images += [at for at, key in enumerate(keys) if _NUMBERED_IMAGE.fullmatch(key)]
+    answer_names = () if "answer" in settings.columns else " ".join(NAMES["answer"]).split()
+    other_answer = next((keys.index(name) for name in answer_names if name in keys), None)
+    used = {*columns.values(), *choice_columns, *images}
+    unread = tuple(at for at, name in enumerate(header) if at not in used and name)
+    return Layout(columns, tuple(choice_columns), tuple(images), other_answer, unread)
+
+
+def is_image_id(name: str) -> bool:
+    return bool(_IMAGE_ID.fullmatch(_key(name)))
 
 
 def header_score(cells: Sequence[str], settings: DataSettings) -> int:

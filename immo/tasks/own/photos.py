@@ -54,8 +54,11 @@ class Photos:
         given = Path(os.path.expanduser(written.strip('"').replace("\\", "/")))  # noqa: PTH111
         path = self._root / given
         found = path if os.path.isfile(path) else self._in_any_case(path)  # noqa: PTH113
+        if found is None:  # An id such as TextVQA's, which is the file's name without its suffix.
+            named = (f"{path}{suffix}" for suffix in (".jpg", ".png", ".jpeg"))
+            found = next(map(Path, filter(os.path.isfile, named)), None)
         if found is None:
-            raise BadRow(f"the image {quoted(written)} is missing from {self._root}")
+            raise BadRow(f"the image {quoted(written)} is missing from {self._root} (see data.images)")
         source = os.path.normpath(found)
         name = source.removeprefix(f"{self._root}{os.sep}")
         if name == source and not given.is_absolute():  # Such as ../images/1.jpg, which moves with the table.

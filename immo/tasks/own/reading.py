@@ -1,68 +1,62 @@
 """From a user's rows to examples, with every bad row reported at once."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from immo.config.data import DataSettings
 from immo.core.episode import ImageRef, Problem
 from immo.tasks.example import Example
 from immo.tasks.faults import BadRow, Faults, quoted
+from immo.tasks.own.answer_cells import choice_of_label
 from immo.tasks.own.answer_key import Entry, read_answers
-from immo.tasks.own.cells import choices_of, find_separator, split_choices, text_of, texts_of, written_list
-from immo.tasks.own.columns import Layout, find_layout, has_column
+from immo.tasks.own.choices import find_separator, split_choices, without_letters, written_list
+from immo.tasks.own.column_checks import check_columns, refuse_unread_images, report_unread
+from immo.tasks.own.columns import Layout, find_layout
+from immo.tasks.own.drafts import Draft, read_drafts
 from immo.tasks.own.photos import Photos, folder_rows
-from immo.tasks.own.tables import Row, no_columns, read_rows
+from immo.tasks.own.tables import Row, read_rows
+from immo.tasks.own.vqa import is_vqa_file, vqa_rows
 from immo.tasks.splits import SPLITS, split_name
-from immo.utils.errors import UserError, unknown
-from immo.utils.terminal import say
+from immo.utils.errors import UserError
 
 MAX_ROWS = 5_000_000
 MAX_CHOICES = 2_000
 
 
-@dataclass(slots=True)
-class _Draft:
-    """A row whose cells are read, but whose choices and answer depend on the other rows."""
-
-    position: int
-    where: str
-    id: str = ""
-    question: str = ""
-    hint: str = ""
-    answer: str = ""
-    split: str = ""
-    group: str = ""
-    rationales: tuple[str, ...] = ()
-    image: ImageRef | None = None
-    image_name: str = ""
-    choices: tuple[str, ...] = ()
-    choices_cell: str = ""
-
-
 def read_own(path: Path, settings: DataSettings) -> tuple[list[Example], int]:
     """Every good row of a table or a folder of photos, and how many rows were skipped."""
     if path.is_dir():
-        rows, photos = folder_rows(path, settings), Photos(path)
-    else:
-        rows, photos = read_rows(path, settings), Photos(Path(settings.images or path.parent).expanduser())
+        return read_examples(folder_rows(path, settings), path, path, settings)
+    rows = vqa_rows(path, settings) if is_vqa_file(path) else read_rows(path, settings)
+    return read_examples(rows, path, Path(settings.images or path.parent), settings)
+
+
+def read_examples(
+    rows: Iterable[Row], path: Path, images: Path, settings: DataSettings
+) -> tuple[list[Example], int]:
+    """`path` names the rows in messages. Their image paths are relative to `images`."""
     faults = Faults(str(path))
-    drafts = _draft_all(rows, path, photos, settings, faults)
+    drafts = _draft_all(rows, path, settings, faults)
+    _find_images(drafts, Photos(images.expanduser()), faults)
     _split_choices(drafts, settings)
+    _remove_letters(drafts)
     are_photos = not any(draft.question or draft.choices for draft in drafts)
     if are_photos and drafts and not settings.question:
         raise UserError(f'{path} holds no questions. Give one for all its images with --question "TEXT".')
-    shared = settings.choices or (_labels(drafts, path, faults) if are_photos else ())
+    classes = next((d.answer_cell.label.names for d in drafts if d.answer_cell.label is not None), ())
+    if any(draft.choices for draft in drafts):
+        classes = ()
+    shared = settings.choices or classes or (_labels(drafts, path, faults) if are_photos else ())
     for draft in drafts:
         if are_photos and not draft.image and draft.position not in faults:
             faults.add(draft.position, draft.where, "no image")
         draft.question = draft.question or settings.question or ""
         draft.choices = draft.choices or shared
     _check(drafts, shared, faults)
-    _resolve_answers(drafts, shared if are_photos else (), settings, faults)
+    _resolve_answers(drafts, shared, are_photos, settings, faults)
     good = [draft for draft in drafts if draft.position not in faults]
     faults.settle(settings.skip_bad_rows)
     if not good:
@@ -70,9 +64,7 @@ def read_own(path: Path, settings: DataSettings) -> tuple[list[Example], int]:
     return _examples(good, by_class=bool(shared)), len(faults)
 
 
-def _draft_all(
-    rows: Iterable[Row], path: Path, photos: Photos, settings: DataSettings, faults: Faults
-) -> list[_Draft]:
+def _draft_all(rows: Iterable[Row], path: Path, settings: DataSettings, faults: Faults) -> list[Draft]:
     layouts: dict[tuple[str, ...], Layout] = {}
     drafts = []
     for position, row in enumerate(rows, 1):
@@ -86,54 +78,43 @@ def _draft_all(
                 layouts[row.header] = find_layout(row.header, settings)
             except BadRow as fault:
                 raise UserError(f"In {path}, {fault}.") from fault
-        draft = _Draft(position, row.where)
         try:
-            _fill(draft, row, layouts[row.header], photos, faults)
-            drafts.append(draft)
+            found = read_drafts(position, row, layouts[row.header], settings)
         except BadRow as fault:
             faults.add(position, row.where, fault)
-    _check_columns(layouts, path, settings)
+            continue
+        if "image" not in settings.columns:
+            refuse_unread_images(row, layouts[row.header], bool(found[0].image_cell), path)
+        drafts += found
+    check_columns(layouts, path, settings)
+    report_unread(layouts, path, read_other_answer=_fill_blank_answers(drafts))
+    for draft in drafts:
+        draft.answer = draft.answer_cell.text
     return drafts
 
 
-def _check_columns(layouts: dict[tuple[str, ...], Layout], path: Path, settings: DataSettings) -> None:
-    names = list(dict.fromkeys(name for header in layouts for name in header if name))
-    for column in settings.columns:
-        for name in settings.column_names(column):
-            if names and not has_column(names, name):
-                raise UserError(f"data.columns.{column}: {unknown(f'column of {path}', name, names)}")
-    if layouts and not any(layout.columns.keys() & {"question", "image"} for layout in layouts.values()):
-        raise no_columns(path, names)
-    if unread := dict.fromkeys(name for layout in layouts.values() for name in layout.unread):
-        say(f"Columns of {path} that are not read (see data.columns): {', '.join(list(unread)[:20])}")
+def _fill_blank_answers(drafts: list[Draft]) -> bool:
+    """From a second column such as `label`, unless some row shows that it holds something else."""
+    others = [draft for draft in drafts if draft.other_answer_cell.text]
+    blank = [draft for draft in others if not draft.answer_cell.text]
+    if any(draft.answer_cell.text not in ("", draft.other_answer_cell.text) for draft in others):
+        return False
+    for draft in blank:
+        draft.answer_cell = draft.other_answer_cell
+    return bool(blank)
 
 
-def _fill(draft: _Draft, row: Row, layout: Layout, photos: Photos, faults: Faults) -> None:
-    cells: dict[str, Any] = {column: row.cells[position] for column, position in layout.columns.items()}
-    for column in ("id", "question", "hint", "answer", "split", "group"):
-        if column in cells:
-            setattr(draft, column, text_of(cells[column], column))
-    if "rationale" in cells:
-        draft.rationales = tuple(filter(None, texts_of(cells["rationale"], "rationale")))
-    if "choices" in cells:
-        choices = choices_of(cells["choices"])
-    else:
-        choices = tuple(
-            "" if at is None else text_of(row.cells[at], "choice") for at in layout.choice_columns
-        )
-    if isinstance(choices, str):
-        draft.choices_cell = choices
-    elif any(choices):
-        draft.choices = choices
-    image = cells.get("image")
-    if image := image if isinstance(image, ImageRef) else text_of(image, "image"):
-        try:
-            draft.image, draft.image_name = photos.find(image)
-        except BadRow as fault:
-            faults.add(draft.position, draft.where, fault)
+def _find_images(drafts: list[Draft], photos: Photos, faults: Faults) -> None:
+    by_index: dict[str | ImageRef, str | ImageRef] = {d.index: d.image_cell for d in drafts if d.index}
+    for draft in drafts:
+        if draft.image_cell:
+            try:
+                draft.image, draft.image_name = photos.find(by_index.get(draft.image_cell, draft.image_cell))
+            except BadRow as fault:
+                faults.add(draft.position, draft.where, fault)
 
 
-def _split_choices(drafts: list[_Draft], settings: DataSettings) -> None:
+def _split_choices(drafts: list[Draft], settings: DataSettings) -> None:
     delimited = []
     for draft in drafts:
         if draft.choices_cell:
@@ -150,7 +131,18 @@ def _split_choices(drafts: list[_Draft], settings: DataSettings) -> None:
         draft.choices = split_choices(draft.choices_cell, separator)
 
 
-def _labels(drafts: list[_Draft], path: Path, faults: Faults) -> tuple[str, ...]:
+def _remove_letters(drafts: list[Draft]) -> None:
+    """Only if most rows have them, since "A. Lincoln" and "B. Franklin" are names."""
+    lettered = [(draft, texts) for draft in drafts if (texts := without_letters(draft.choices))]
+    if 2 * len(lettered) <= sum(bool(draft.choices) for draft in drafts):
+        return
+    for draft, texts in lettered:
+        if draft.answer in draft.choices:
+            draft.answer = texts[draft.choices.index(draft.answer)]
+        draft.choices, draft.choice_labels = texts, tuple(string.ascii_uppercase[: len(texts)])
+
+
+def _labels(drafts: list[Draft], path: Path, faults: Faults) -> tuple[str, ...]:
     """The labels of all splits together, so that every split has the same choices."""
     usual: dict[str, str] = {}
     for label, _ in Counter(draft.answer for draft in drafts if draft.answer).most_common():
@@ -177,10 +169,10 @@ def _natural_order(label: str) -> list[tuple[int, str]]:
     return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", label.casefold())]
 
 
-def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> None:
+def _check(drafts: list[Draft], shared: tuple[str, ...], faults: Faults) -> None:
     have_ids = any(draft.id for draft in drafts)
     have_splits = any(draft.split for draft in drafts)
-    first_with: dict[str, _Draft] = {}
+    first_with: dict[str, Draft] = {}
     for draft in drafts:
         found = []
         if not draft.question:
@@ -191,9 +183,13 @@ def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> Non
         if count > MAX_CHOICES:
             found.append(f"over the limit of {MAX_CHOICES:,} choices")
         # Rows without an id are numbered, in a way that the given ids cannot clash with.
-        draft.id = draft.id or (f"(row {draft.position})" if have_ids else str(draft.position))
+        draft.id = (
+            draft.id or draft.default_id or (f"(row {draft.position})" if have_ids else str(draft.position))
+        )
+        if draft.turn:
+            draft.id += f"#{draft.turn}"
         if (first := first_with.setdefault(draft.id, draft)) is not draft:
-            found.append(f"the id {quoted(draft.id)} repeats that of {first.where}")
+            found.append(f"the id {quoted(draft.id)} repeats that of {first.where} (see data.columns.id)")
         if have_splits and split_name(draft.split) not in SPLITS:
             found.append(
                 f"the split {quoted(draft.split)} is not train, val or test (see data.columns.split)"
@@ -203,14 +199,19 @@ def _check(drafts: list[_Draft], shared: tuple[str, ...], faults: Faults) -> Non
 
 
 def _resolve_answers(
-    drafts: list[_Draft], labels: tuple[str, ...], settings: DataSettings, faults: Faults
+    drafts: list[Draft], shared: tuple[str, ...], are_photos: bool, settings: DataSettings, faults: Faults
 ) -> None:
     keyed = [draft for draft in drafts if draft.answer and draft.choices]
+    labels = shared if are_photos else ()
     known = {label.casefold() for label in labels}
     form = settings.answer_format
     if labels and (not settings.choices or (not form and all(d.answer.casefold() in known for d in keyed))):
         form = "text"
-    entries = [Entry(draft.where, draft.answer, draft.choices) for draft in keyed]
+    for draft in keyed:
+        if (label := draft.answer_cell.label) is not None:
+            draft.answer = choice_of_label(label, draft.choices, own_choices=draft.choices is not shared)
+            form = "text"
+    entries = [Entry(draft.where, draft.answer, draft.choices, draft.choice_labels) for draft in keyed]
     for draft, answer in zip(keyed, read_answers(entries, form, faults.source), strict=True):
         if answer is None:
             choices = quoted(" | ".join(filter(None, draft.choices)))
@@ -219,7 +220,7 @@ def _resolve_answers(
         draft.answer = answer or ""
 
 
-def _examples(drafts: list[_Draft], *, by_class: bool) -> list[Example]:
+def _examples(drafts: list[Draft], *, by_class: bool) -> list[Example]:
     families = _families(drafts)
     examples = []
     for draft in drafts:
@@ -229,22 +230,23 @@ def _examples(drafts: list[_Draft], *, by_class: bool) -> list[Example]:
                 draft.id,
                 Problem(draft.question, choices, draft.hint, draft.image),
                 draft.answer or None,
-                draft.rationales,
+                tuple(filter(None, (*draft.rationales, draft.answer_cell.rationale))),
+                direct_answers=None if choices else draft.answer_cell.direct_answers,
                 groups=(draft.answer,) if by_class and draft.answer else (),
                 family=families.get(draft.group)
                 or families.get(f"/{draft.image_name}")
                 or _own_family(draft),
-                split=split_name(draft.split),
+                split=draft.dataset_split or split_name(draft.split),
             )
         )
     return examples
 
 
-def _own_family(draft: _Draft) -> str:
-    return draft.image_name or f"{draft.hint}{draft.question}"
+def _own_family(draft: Draft) -> str:
+    return draft.image_name or draft.first_question or f"{draft.hint}{draft.question}"
 
 
-def _families(drafts: list[_Draft]) -> dict[str, str]:
+def _families(drafts: list[Draft]) -> dict[str, str]:
     """Union-find over groups and images (named /IMAGE), so that groups sharing a photo stay together."""
     parents: dict[str, str] = {}
 

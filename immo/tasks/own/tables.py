@@ -12,11 +12,15 @@ from immo.tasks.faults import BadRow, quoted
 from immo.tasks.own.columns import header_score
 from immo.tasks.own.workbooks import open_sheets
 from immo.tasks.parquet import read_parquet
-from immo.tasks.records import scan_records
+from immo.tasks.records import Record, scan_records
 from immo.utils.errors import UserError
+from immo.utils.terminal import say
 from immo.utils.text_files import BLANKS, CODE_FENCE, open_text
 
 HEADER_WITHIN_ROWS = 50
+_MAX_FIELD_CHARACTERS = 2**27
+_MMLU_HEADER = ("question", "A", "B", "C", "D", "answer")
+_NESTED = ("question", "reward_model")
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^"\r\n])"?\s*$', re.IGNORECASE)
 
@@ -28,6 +32,9 @@ class Row(NamedTuple):
     header: tuple[str, ...]
     cells: Sequence[Any]
     fault: BadRow | None = None
+    split: str = ""
+    """Set where the split is outside the table, as in a Hugging Face data set."""
+    default_id: str = ""
 
 
 def read_rows(path: Path, settings: DataSettings) -> Iterator[Row]:
@@ -41,18 +48,28 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _READERS
 
 
+def record_row(where: str, record: Record, settings: DataSettings) -> Row:
+    """Fields become columns such as `reward_model.ground_truth` where a layout or a setting needs them."""
+    named = (name for column in settings.columns for name in settings.column_names(column))
+    nested = [*_NESTED, *(name[: dot.start()] for name in named for dot in re.finditer(r"\.", name))]
+    for name in nested:
+        if isinstance(record.get(name), dict):
+            record |= {f"{name}.{field}": value for field, value in record.pop(name).items()}
+    return Row(where, tuple(record), tuple(record.values()))
+
+
 def _from_json(path: Path, settings: DataSettings) -> Iterator[Row]:
     for where, record in scan_records(path, settings.encoding, numbers_as_text=True):
         if isinstance(record, BadRow):
             yield Row(where, (), (), record)
         elif any(record.values()):
-            yield Row(where, tuple(record), tuple(record.values()))
+            yield record_row(where, record, settings)
 
 
-def _from_parquet(path: Path, _: DataSettings) -> Iterator[Row]:
+def _from_parquet(path: Path, settings: DataSettings) -> Iterator[Row]:
     for number, record in enumerate(read_parquet(path), 1):
         if any(value not in (None, "") for value in record.values()):
-            yield Row(f"row {number}", tuple(record), tuple(record.values()))
+            yield record_row(f"row {number}", record, settings)
 
 
 def _from_workbook(path: Path, settings: DataSettings) -> Iterator[Row]:
@@ -72,10 +89,31 @@ def _from_workbook(path: Path, settings: DataSettings) -> Iterator[Row]:
 
 
 def _from_text(path: Path, settings: DataSettings) -> Iterator[Row]:
+    # The limit is the whole process's, and its default is too low for an image in base64.
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_FIELD_CHARACTERS))
     with open_text(path, settings.encoding, newline="") as file:
+        if _is_mmlu(file, path, settings):
+            say(f"{path} has no header, so it is read as MMLU's files are: {', '.join(_MMLU_HEADER)}.")
+            yield from _rows(enumerate(_split(file, path, ",", quoting=True), 1), _MMLU_HEADER, ragged=False)
+            return
+        file.seek(0)
         delimiter = _delimiter(list(islice(file, HEADER_WITHIN_ROWS)), settings)
         quoting = delimiter != "\t" or _has_paired_quotes(file, path)
         yield from _below_header(_split(file, path, delimiter, quoting), path, settings, ragged=False)
+
+
+def _is_mmlu(file: TextIO, path: Path, settings: DataSettings) -> bool:
+    """Most of the first rows have six cells and end in A to D, and none of them is a header."""
+    try:
+        rows = [row for row in islice(_split(file, path, ",", quoting=True), HEADER_WITHIN_ROWS) if any(row)]
+    except UserError:
+        return False
+    others = [row for row in rows if len(row) != 6 or row[5].strip() not in ("A", "B", "C", "D")]
+    # A choice such as "Q" or "file" can look like a column's name, so the first row needs more than one.
+    has_header = any(header_score(row, settings) for row in others) or (
+        bool(rows) and header_score(rows[0][:2], settings) > 1
+    )
+    return 2 * len(others) < len(rows) and rows[0] not in others and not has_header
 
 
 def _delimiter(lines: list[str], settings: DataSettings) -> str:
@@ -130,7 +168,7 @@ def _best_header(rows: Sequence[Sequence[Any]], settings: DataSettings) -> tuple
 def _below_header(
     rows: Iterable[Sequence[Any]], path: Path, settings: DataSettings, *, ragged: bool
 ) -> Iterator[Row]:
-    """Numbers rows as a spreadsheet does. Unless `ragged`, more cells than the header has make a bad row."""
+    """Numbers rows as a spreadsheet does."""
     numbered = enumerate(rows, 1)
     top = list(islice(numbered, HEADER_WITHIN_ROWS))
     score, at = _best_header([cells for _, cells in top], settings)
@@ -138,8 +176,15 @@ def _below_header(
         widest = max((cells for _, cells in top), key=lambda cells: sum(map(bool, cells)), default=())
         raise no_columns(path, [str(cell) for cell in widest if cell])
     header = tuple(str(cell).strip(BLANKS) for cell in top[at][1])
+    return _rows(chain(top[at + 1 :], numbered), header, ragged=ragged)
+
+
+def _rows(
+    numbered: Iterable[tuple[int, Sequence[Any]]], header: tuple[str, ...], *, ragged: bool
+) -> Iterator[Row]:
+    """Unless `ragged`, more cells than the header has make a bad row."""
     width = max(position for position, name in enumerate(header, 1) if name)
-    for number, raw in chain(top[at + 1 :], numbered):
+    for number, raw in numbered:
         cells = [cell.strip(BLANKS) if isinstance(cell, str) else cell for cell in raw]
         if not any(cells) or tuple(cells[:width]) == header[:width]:
             continue
