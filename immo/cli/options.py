@@ -40,7 +40,11 @@ TrustOption = Annotated[
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 TaskOption = Annotated[
     str | None,
-    Option("--task", metavar="TASK", help="scienceqa, aokvqa, snli-ve, tabmwp, shapes, or your own file."),
+    Option(
+        "--task",
+        metavar="TASK",
+        help="scienceqa, aokvqa, snli-ve, tabmwp, shapes, your own file or a Hub id.",
+    ),
 ]
 DataOption = Annotated[
     str | None, Option("--data", metavar="PATH", help="A benchmark's folder, or a folder of such folders.")
