@@ -27,7 +27,9 @@ def open_text(path: Path, encoding: str | None = None, newline: str | None = Non
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:
-        raise UserError(f"{path} is not valid {encoding} text. Save it again as UTF-8.") from error
+        raise UserError(
+            f"{path} is not valid {encoding} text. Check its suffix, or save it as UTF-8."
+        ) from error
 
 
 def normalize_text(text: str) -> str:
@@ -38,14 +40,9 @@ def normalize_text(text: str) -> str:
 
 def _detect(path: Path) -> str:
     # All of the file is examined, since its only accent may be on its last line.
-    encoding = chardet.detect(
-        path.read_bytes(),
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=MAX_FILE_BYTES,
-        compat_names=False,
-    )["encoding"]
-    if encoding is None:
-        raise UserError(f"{path} is not a text file. Check its suffix, or remove its control characters.")
+    era, content = chardet.EncodingEra.MODERN_WEB, path.read_bytes()
+    detected = chardet.detect(content, encoding_era=era, max_bytes=MAX_FILE_BYTES, compat_names=False)
+    encoding = detected["encoding"] or "utf-8"  # It names none for short ASCII text with a control character.
     if encoding not in ("ascii", "utf-8", "utf-8-sig"):
         say(f"{path} is read as {encoding}. If its letters look wrong, save it as UTF-8.")
     return encoding

@@ -178,7 +178,7 @@ def test_workbook_cells_read_as_they_are_shown(tmp_path):
         ("q.csv", "question,answer\nBig, or small?,big\n", "row 2: more cells"),
         ("q.csv", "question,answer,Answer\nQ,x,y\n", "could both be the answer"),
         ("q.csv", "question,choices,A,B\nQ,x|y,x,y\n", "data.columns.choices"),
-        ("q.csv", as_xlsx([HEADER]), "not a text file"),
+        ("q.csv", as_xlsx([HEADER]), "not valid utf-8 text. Check its suffix"),
         ("q.xlsx", CLEAN, "as a workbook"),
         ("q.xlsx", as_xlsx([["question", "answer"], ["Q", "=1+1"]]), "row 2: the formula in B2"),
         ("q.xlsx", as_xlsx([["question"], ["#REF!"]]), "row 2: A2 holds the error"),

@@ -35,7 +35,7 @@ def test_other_encodings_are_read_and_named(tmp_path, capsys, text, encoding, na
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("text", ["", HEADER, RUSSIAN, "1+AGE-2 ~{ab~}"])
+@pytest.mark.parametrize("text", ["", HEADER, RUSSIAN, "1+AGE-2 ~{ab~}", "\x1b[31mred\x1a"])
 def test_utf8_is_read_without_a_notice(tmp_path, capsys, text, encoding):
     assert read(tmp_path, text.encode(encoding)) == text
     assert not capsys.readouterr().err
