@@ -1,23 +1,28 @@
-"""Judging a reply, for reward and eval alike."""
+"""Judging a reply, for reward and eval alike: find its final answer, then compare it by the key's type."""
 
 import re
-import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from immo.tasks.annotators import VQA_ANNOTATORS, aokvqa_score, vqa_score
 from immo.tasks.example import Example
-from immo.tasks.numbers import same_number
-from immo.tasks.parser import after_announcement, parse_choice
+from immo.tasks.final_number import final_number
+from immo.tasks.final_text import final_formulas, final_texts, normalise
+from immo.tasks.maths import is_formula, same_formula
+from immo.tasks.parser import parse_choice
+from immo.tasks.quantities import read_quantity, same_quantity
+from immo.tasks.statements import MAX_REPLY_CHARACTERS, tidy
 
-_ANNOTATORS_FOR_FULL_CREDIT = 3
-_EDGES = " \t\n.,;:!?*_`\"'\u201c\u201d\u2018\u2019"
-# Signs, and marks inside numbers, carry meaning: -3 is not 3, nor 1.5 15, nor C++ C.
-_PUNCTUATION = re.compile(r"[!?;\"*_`()\[\]{}\u201c\u201d]|[.,:](?!\d)|(?<=[^\W\d])-(?=[^\W\d])")
-_ARTICLE = re.compile(r"^(?:a|an|the) ")
+__all__ = ["Verdict", "judge", "normalise"]
+
+_YES_OR_NO = (("yes", "no"), ("true", "false"))
+# A reply that also gives a letter and is unparsed has named two choices.
+_LETTER = re.compile(r"\b[A-H](?:[.):,]|\s*$| or )|\bor [A-H]\b", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    """`answer` is the chosen text, or an open reply tidied. `score` is 0 or 1 but for direct answers."""
+    """`answer` is the chosen text, or an open reply's answer. `score` is 0 or 1 but for direct answers."""
 
     choice: int | None = None
     answer: str | None = None
@@ -33,13 +38,34 @@ class Verdict:
 
 
 def judge(example: Example, reply: str | None) -> Verdict:
-    """No reply, and one that names no choice or several, is unparsed and wrong."""
+    """No reply, and one that gives no answer or several, is unparsed and wrong."""
     if reply is None:
         return Verdict()
+    if example.problem.choices:
+        return _judge_choice(example, reply)
+    if len(reply) > MAX_REPLY_CHARACTERS or not (reply := tidy(reply)):
+        return Verdict()
+    answers = example.direct_answers
+    if answers is not None and example.exact_direct_answers:
+        texts = final_texts(reply)
+        return _best([Verdict(None, text.lower(), aokvqa_score(text, answers)) for text in texts])
+    if answers and len(answers) >= VQA_ANNOTATORS:
+        found = _judge_open(example, example.answer, reply).answer
+        texts = [found, *final_texts(reply)] if found else final_texts(reply)
+        return _best([Verdict(None, text, vqa_score(text, answers)) for text in texts])
+    # Too few for VQA's rule, by which two answers could never give full credit. Each is a right wording.
+    return _best([_judge_open(example, key, reply) for key in answers or [example.answer]])
+
+
+def _best(verdicts: Sequence[Verdict]) -> Verdict:
+    return max(verdicts, key=lambda verdict: verdict.score, default=Verdict())
+
+
+def _judge_choice(example: Example, reply: str) -> Verdict:
     choices = example.problem.choices
-    if not choices:
-        return _judge_open(example, reply)
     choice = parse_choice(reply, choices)
+    if choice is None:
+        choice = _choice_by_value(example, reply)
     if choice is None:
         return Verdict()
     by_text = example.answer_index is None
@@ -47,24 +73,36 @@ def judge(example: Example, reply: str | None) -> Verdict:
     return Verdict(choice, choices[choice], float(right))
 
 
-def normalise(text: str) -> str:
-    """Without case, punctuation, extra spaces or a leading article."""
-    text = unicodedata.normalize("NFKC", text).casefold()
-    words = _PUNCTUATION.sub(" ", re.sub("['\u2018\u2019]", "", text)).split()
-    return _ARTICLE.sub("", " ".join(words)) or text.strip()
+def _choice_by_value(example: Example, reply: str) -> int | None:
+    """Where the choices are numbers, "24" names the choice "24 cm"."""
+    values = [read_quantity(choice) for choice in example.problem.choices]
+    if not all(values) or len(reply) > MAX_REPLY_CHARACTERS or _LETTER.search(reply):
+        return None
+    stated = final_number(tidy(reply), example.problem.question)
+    if stated is None:
+        return None
+    named = [index for index, value in enumerate(values) if value and same_quantity(value, stated.quantity)]
+    return named[0] if len(named) == 1 else None
 
 
-def _judge_open(example: Example, reply: str) -> Verdict:
-    said = " ".join(after_announcement(reply).split())
-    said = said.rstrip(_EDGES).lstrip(_EDGES.replace(".", "")) or said
-    if not said:
-        return Verdict()
-    if example.direct_answers is not None:
-        # The official script compares exactly, with answers that are in lower case.
-        matches = example.direct_answers.count(said.lower())
-        return Verdict(None, said.lower(), min(1.0, matches / _ANNOTATORS_FOR_FULL_CREDIT))
-    key = example.answer
-    right = key is not None and (
-        same_number(key, said, example.decimals) or normalise(key) in (normalise(said), normalise(reply))
-    )
-    return Verdict(None, said, float(right))
+def _judge_open(example: Example, key: str | None, reply: str) -> Verdict:
+    if key is None:
+        return Verdict(None, next(iter(final_texts(reply)), reply))
+    if reply == key:
+        return Verdict(None, reply, 1.0)
+    if right := read_quantity(key):
+        stated = final_number(reply, example.problem.question)
+        if stated is None:
+            return Verdict()
+        return Verdict(None, stated.text, float(same_quantity(right, stated.quantity, example.decimals)))
+    if is_formula(key):
+        formulas = final_formulas(reply)
+        if not any(formulas):
+            return Verdict()
+        return Verdict(None, formulas[-1], float(all(same_formula(key, each) for each in formulas)))
+    wording = normalise(key)
+    for pair in _YES_OR_NO:
+        if wording in pair and (choice := parse_choice(reply, pair, letters=False)) is not None:
+            return Verdict(None, pair[choice], float(pair[choice] == wording))
+    texts = [*final_texts(reply), *([reply] if normalise(reply) == wording else [])]
+    return _best([Verdict(None, text, float(normalise(text) == wording)) for text in texts])

@@ -15,7 +15,7 @@ class Example:
     groups: tuple[str, ...] = ()
     """The reported groups that it counts toward."""
     direct_answers: tuple[str, ...] | None = None
-    """What each of A-OKVQA's annotators answered, when the question is asked without its choices."""
+    """What each annotator answered to an open question. They are scored by VQA's rule."""
     family: str = ""
     """Examples of one family never fall in different splits. Without one, the image is the family."""
     answer_index: int | None = None
@@ -26,6 +26,8 @@ class Example:
     """A true description of the picture."""
     decimals: int | None = None
     """Set where the benchmark rounds numbers before it compares them."""
+    exact_direct_answers: bool = False
+    """Score `direct_answers` by A-OKVQA's rule, which compares them as they are written."""
 
 
 @dataclass(frozen=True)

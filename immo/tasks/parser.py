@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-MAX_REPLY_CHARACTERS = 100_000
+from immo.tasks.statements import ANNOUNCEMENT, CONCLUSION, HEDGE, MAX_REPLY_CHARACTERS, without_thoughts
+
 _NEARBY = 200
 
 
@@ -16,16 +17,14 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 _OPENERS = " \n*_`\"'([{$#>:"
 _CLOSERS = r"[ *_`\"')\]}$]{0,12}"
-_PLAIN = str.maketrans("\u2018\u2019\u201c\u201d\u2212\uff08\uff09\uff1a\u3002", "''\"\"-():.")
-_THOUGHTS = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
-_MARKUP = _pattern(r"</answer>|</?(?:b|strong)>|\\text(?:bf)?(?=\{)|\\[()\[\]]")
-_ANNOUNCEMENT = _pattern(
-    r"(?<!wrong )(?<!incorrect )"
-    r"\b(?:answer|(?:correct|right|best|final|my) (?:choice|option))"
-    r"(?:[*_\"]{0,3} ?[:=]|(?: to (?:the|this|your) \w+)? (?:is|(?:would|should|must) be)\b:?)"
-    r"|<answer>|\\boxed(?=\{)"
+_PLAIN = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2212\uff08\uff09\uff1a\u3002\uff0e\uff0c\u3001或", "''\"\"-():..,,|"
 )
-_LABEL = _pattern(r"(?P<word>(?:option|choice|letter|answer) [(\[*]{0,3})?(?P<letter>[a-z])(?![\w+#]|['-]\w)")
+_MARKUP = _pattern(r"</answer>|</?(?:b|strong)>|\\text(?:bf)?(?=\{)|\\[()\[\]]")
+_LABEL = _pattern(
+    r"(?P<word>(?:(?:option|choice|letter|answer) |选项)[(\[*]{0,3})?"
+    r"(?P<letter>[a-z])(?:选项)?(?![\w+#]|['-]\w)"
+)
 _LABEL_IN_PROSE = re.compile(
     r"(?<!\w)[(\[][A-Za-z][)\]]|\*\*[A-Z]\*\*|\b(?:[Oo]ption|[Cc]hoice) [A-Z]\b"
     r"|(?:\b(?:is|be|choose|pick|select|say|think|with|probably|or|and)|'s) "
@@ -39,11 +38,14 @@ _ENDS_REPLY = re.compile(rf"{_CLOSERS}[.!]?{_CLOSERS}$")
 _NEXT_CLAUSE = _pattern(rf"(?P<reason>{_REASON})|{_BREAK}")
 _HEDGES = _pattern(r"(?: ?(?:maybe|perhaps|possibly|probably|also|actually|else|it's|it is|an?|the) )*")
 _SENTENCE_END = re.compile(r"[.!](?=\s|$)|\n")
+_ENDS_LINE = re.compile(rf"{_CLOSERS}[.!]?{_CLOSERS}\n")
+_EXPLAINED = _pattern(rf"{_CLOSERS}[:(\u2013\u2014-][ *]{{0,3}}(?!also|maybe|possibl)\w+ \w")
+_OFFER = _pattern(r"\b(?:or|also|too|actually|wait)\b|^\W*(?:and|but)\b")
 _DOUBT = _pattern(
     r"\b(?:not|no|never|neither|nor|cannot|wrong|incorrect|except|without|unsure|unclear|unlikely|whether)\b"
     r"|n't\b|\?"
 )
-_JOINED_BEFORE = re.compile(r"(?:[^\W_]|\w'|-|\d[,/:]|(?<![^\W\d])\.)$")
+_JOINED_BEFORE = re.compile(r"(?:[^\W_]|\w'|-|\d[,/:]|(?<![^\W\d])\.)\Z")
 _JOINED_AFTER = re.compile(r"[^\W_]|['-]\w|[+#%]|[.,/:]\d")
 # These turn up in sentences that choose nothing ("I have no idea"), so they count only standing alone.
 _EVERYDAY_WORDS = {"no", "yes", "one", "none", "both", "neither", "all", "an", "the", "it", "is", "in", "on"}
@@ -56,21 +58,15 @@ class _Found(NamedTuple):
     end: int
 
 
-def parse_choice(reply: str, choices: Sequence[str]) -> int | None:
+def parse_choice(reply: str, choices: Sequence[str], *, letters: bool = True) -> int | None:
     """The index of the one choice that the reply names, by text or letter; None for none or several."""
     for exact in (reply, reply.strip()):
         if exact in choices:
             return choices.index(exact)
     if len(reply) > MAX_REPLY_CHARACTERS:
         return None
-    named = _Reader.of(tuple(choices)).read(_tidy(_MARKUP.sub("", _THOUGHTS.sub("", reply))))
+    named = _Reader.of(tuple(choices), letters).read(_tidy(_MARKUP.sub("", without_thoughts(reply))))
     return min(named) if len({choices[index] for index in named}) == 1 else None
-
-
-def after_announcement(reply: str) -> str:
-    """What follows "The answer is" and its like, or else the whole reply."""
-    first, *announced = _ANNOUNCEMENT.split(_MARKUP.sub("", _THOUGHTS.sub("", reply)))
-    return announced[0] if len(announced) == 1 else first if not announced else reply
 
 
 def _tidy(text: str) -> str:
@@ -86,8 +82,8 @@ def _fold(text: str) -> str:
 class _Reader:
     """Each method returns all the choices that its text names, so that doubt is never lost on the way."""
 
-    def __init__(self, choices: tuple[str, ...]) -> None:
-        self.count = len(choices)
+    def __init__(self, choices: tuple[str, ...], letters: bool) -> None:
+        self.letter_count = len(choices) if letters else 0
         self.texts = [_tidy(choice).replace("\n", " ") for choice in choices]
         self.spellings: dict[str, list[int]] = {}
         for index, text in enumerate(self.texts):
@@ -97,17 +93,17 @@ class _Reader:
 
     @staticmethod
     @lru_cache(maxsize=256)
-    def of(choices: tuple[str, ...]) -> "_Reader":
-        return _Reader(choices)
+    def of(choices: tuple[str, ...], letters: bool) -> "_Reader":
+        return _Reader(choices, letters)
 
     def read(self, reply: str) -> frozenset[int]:
         whole = self._choice_at(reply, 0)
         if whole and _ENDS_REPLY.match(reply, whole.end):
             return whole.choices
-        first, *announced = _ANNOUNCEMENT.split(reply)
+        first, *announced = ANNOUNCEMENT.split(reply)
         opening = self._opening(first)
         if not announced:
-            return opening or self._mentions(reply)
+            return opening or self._mentions(reply) or self._conclusion(reply)
         named: frozenset[int] = frozenset()
         for text in announced:
             named |= self._opening(text) or self._mentions(_SENTENCE_END.split(text.lstrip(), maxsplit=1)[0])
@@ -120,16 +116,32 @@ class _Reader:
         if not found:
             return frozenset()
         named, at = found
+        has_own_line = _ENDS_LINE.match(text, at) is not None
         while len(named) == 1 and (clause := _NEXT_CLAUSE.search(text, at)):
             at = clause.end()
+            starts_sentence = _SENTENCE_END.match(text, clause.start()) is not None
             if clause["reason"]:
-                sentence_end = _SENTENCE_END.search(text, at)
-                at = sentence_end.start() if sentence_end else len(text)
+                at = _sentence_end(text, at)
             elif other := self._choice_at(text, at) or self._choice_at(text, _skip(_HEDGES, text, at)):
-                named, at = named | other.choices, other.end
-            elif clause[0].lower() == "or":
-                named |= self._mentions(_SENTENCE_END.split(text[at : at + _NEARBY], maxsplit=1)[0])
+                if has_own_line and starts_sentence and _EXPLAINED.match(text, other.end):
+                    at = _sentence_end(text, other.end)
+                else:
+                    named, at = named | other.choices, other.end
+            else:
+                ahead = _SENTENCE_END.split(text[at : at + _NEARBY], maxsplit=1)[0]
+                if clause[0].lower() == "or" or HEDGE.search(ahead):
+                    named |= self._mentions(ahead)
+                elif starts_sentence and not _OFFER.search(ahead):
+                    # It explains the choice, and may well name the others.
+                    at = _sentence_end(text, at)
         return named
+
+    def _conclusion(self, text: str) -> frozenset[int]:
+        """What a last sentence that begins with "So" names, after reasoning that names several choices."""
+        last = _SENTENCE_END.split(text.rstrip(".!"))[-1].strip()
+        if not (word := CONCLUSION.match(last)) or HEDGE.search(last):
+            return frozenset()
+        return self._opening(last[word.end() :].lstrip(", ")) or self._mentions(last)
 
     def _choice_at(self, text: str, start: int) -> _Found | None:
         """A choice's text, letter or both, that fills a clause from `start` on."""
@@ -164,7 +176,7 @@ class _Reader:
         if not label or not label["letter"].isascii():
             return None
         index = ord(label["letter"].lower()) - ord("a")
-        if index >= self.count:
+        if index >= self.letter_count:
             return None
         marked = bool(label["word"]) or text.startswith((")", "]"), label.end())
         stands_alone = marked or _ENDS_CLAUSE.match(text, label.end())
@@ -207,6 +219,11 @@ def _denied(text: str, at: int) -> bool:
     return (
         re.match(rf"{_CLOSERS}(?:is ?n[o']t|is wrong|is incorrect|\?)", text[at : at + 30], re.I) is not None
     )
+
+
+def _sentence_end(text: str, at: int) -> int:
+    end = _SENTENCE_END.search(text, at)
+    return end.start() if end else len(text)
 
 
 def _skip(pattern: re.Pattern[str], text: str, at: int) -> int:

@@ -82,4 +82,5 @@ def _direct_answer(record: Record, image: ImageRef | None) -> Example | None:
         rationales=tuple(record.get("rationales") or ()),
         family=str(record.get("image_id", "")),
         direct_answers=tuple(answers),
+        exact_direct_answers=True,
     )
