@@ -431,3 +431,14 @@ def test_a_local_member_trains_beside_a_frozen_endpoint(server, cli, tmp_path):
     assert outcome.code == 0, outcome.err
     assert [folder.name for folder in (tmp_path / "run" / "ppo").iterdir()] == ["reasoner"]
     assert len(server.requests) == 2 * 3
+
+
+@pytest.mark.parametrize("dialect", [{}, {"dialect": "vllm"}])
+def test_only_a_final_answer_runs_past_its_first_line(server, dialect):
+    whole = "The heron is a bird.\n\nAnswer: otter"
+    server.script(says(whole))
+    answer, caption = (
+        ask(server, call(kind=kind, stop=("\n",)), **dialect) for kind in ("answer", "caption")
+    )
+    assert (answer.text, caption.text) == (whole, "The heron is a bird.")
+    assert "stop" not in server.requests[0].body

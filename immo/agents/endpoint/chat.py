@@ -84,8 +84,8 @@ def request_body(
         if call.choices and call.choose != "free":
             space = " " if call.start else ""
             body["structured_outputs"] = {"choice": [space + choice for choice in call.choices]}
-        elif call.stop:
-            body |= {"stop": list(call.stop), "include_stop_str_in_output": True}
+        elif stops := _stops(call):
+            body |= {"stop": list(stops), "include_stop_str_in_output": True}
     elif call.start:
         # The standard has no started replies. Nor is `stop` sent: most servers would drop the "?" it names.
         users[-1]["content"] += f'\nBegin your reply with "{call.start.strip()}".'
@@ -100,7 +100,7 @@ def request_body(
 
 def read_reply(call: Call, completion: Completion) -> Reply:
     text = _without_start(_THOUGHT.sub("", completion.text), call.start.strip())
-    end = None if text.strip() in call.choices else call.end_of(text)
+    end = None if text.strip() in call.choices else replace(call, stop=_stops(call)).end_of(text)
     usage = completion.usage or _Usage()
     return Reply(
         text[:end].strip(),
@@ -108,6 +108,11 @@ def read_reply(call: Call, completion: Completion) -> Reply:
         reply_tokens=usage.completion_tokens or 0,
         cut_off=end is None and completion.choices[0].finish_reason == "length",
     )
+
+
+def _stops(call: Call) -> tuple[str, ...]:
+    """A line break ends a small model's answer, but a large one may reason first and answer lines later."""
+    return tuple(stop for stop in call.stop if call.kind != "answer" or stop.strip())
 
 
 def _without_start(text: str, start: str) -> str:
