@@ -40,7 +40,7 @@ class Config(Settings):
         for name in self.members:
             if not name.replace("-", "").replace("_", "").isalnum():
                 raise ValueError(f"The member name {name!r} may hold only letters, digits, - and _.")
-        named = [*(self.sft.members or ()), *(self.ppo.members or ())]
+        named = [*(self.sft.members or ()), *(self.ppo.members or ()), *filter(None, [self.eval.judge])]
         for cast in (self.cast, *(member.cast for member in self.members.values())):
             for entry in cast.values():
                 named += [entry] if isinstance(entry, str) else entry

@@ -29,6 +29,10 @@ class EvalFolder:
         return self.path / "transcripts.jsonl"
 
     @property
+    def verdicts(self) -> Path:
+        return self.path / "verdicts.jsonl"
+
+    @property
     def finished(self) -> bool:
         return (self.path / "result.json").is_file()
 
@@ -93,8 +97,15 @@ class EvalFolder:
         write_json(self.path / "result.json", {"version": VERSION} | result)
 
     def differences(self, settings: Record) -> list[str]:
-        """The keys in which this eval's settings differ from these. The release of immo is not one."""
-        then, now = flatten(self.settings()), flatten(settings)
+        """The keys in which this eval's settings differ from these.
+
+        The release of immo is not one. Nor are members who do not play, such as the teacher or the judge.
+        """
+        ignored = ("idle", *(f"members.{name}." for name in settings["idle"]))
+        then, now = (
+            {key: value for key, value in flatten(each).items() if not key.startswith(ignored)}
+            for each in (self.settings(), settings)
+        )
         if then.get("source") == _FIRST_REVISION_DIGEST:
             then["source"] = 1
         return [key for key in differences(then, now) if key != "immo"]

@@ -25,7 +25,6 @@ def eval_settings(
     """Only evals that agree on these may share a folder. Loads no model."""
     setup, config = ensemble.setup, ensemble.config
     speakers = members_of(setup, society)
-    idle_teacher = {config.prep.teacher} - set(speakers)
     built_in = BUILT_IN.get(society.name) is society.function
     source = Path(society.function.__code__.co_filename)
     settings = {
@@ -33,11 +32,8 @@ def eval_settings(
         "source": REVISIONS[society.name] if built_in else files_digest([source]),
         "settings": {key: repr(value) for key, value in society.settings.items()},
         "cast": dict(society.cast),
-        "members": {
-            name: member_identity(setup, name, speaks=name in speakers)
-            for name in config.members
-            if name not in idle_teacher
-        },
+        "members": {name: member_identity(setup, name) for name in speakers},
+        "idle": sorted(config.members.keys() - speakers),
         "seed": config.seed,
         "choose": config.eval.choose,
         "swap_images": swap_images,

@@ -11,6 +11,7 @@ from immo.evaluation.faithfulness import FLAG_ABOVE, observations_naming_a_choic
 from immo.evaluation.statistics import wilson_interval
 from immo.tasks import Example, Task, judge
 from immo.tasks.metrics import group_names, task_metrics
+from immo.tasks.no_credit import no_credit_warning
 from immo.utils.files import Record
 
 COSTS = ("questions", "calls", "prompt_tokens", "reply_tokens")
@@ -87,7 +88,9 @@ def summarize_replies(task: Task, outcomes: Sequence[Outcome]) -> Record:
     for outcome in outcomes:
         for group in outcome.groups:
             groups[group].append(outcome)
+    warning = no_credit_warning((outcome.answer, outcome.reply, outcome.score) for outcome in outcomes)
     return accuracy_of(outcomes) | {
+        **({"no_credit": warning} if warning else {}),
         "unlabelled": sum(outcome.answer is None for outcome in outcomes),
         "groups": {name: accuracy_of(groups[name]) for name in group_names(task) if name in groups},
         **task_metrics(task, {outcome.id: outcome.reply for outcome in outcomes}),

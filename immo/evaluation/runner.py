@@ -1,6 +1,6 @@
 """Runs a society over a task, on every rank, and picks up where a killed eval stopped."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -9,8 +9,9 @@ from immo.core.episode import Episode
 from immo.ensemble import Ensemble
 from immo.evaluation.faithfulness import with_swapped_images
 from immo.evaluation.folder import EvalFolder
+from immo.evaluation.judging import ModelJudge
 from immo.evaluation.naming import eval_settings
-from immo.evaluation.outcomes import Outcome, outcome_of_episode, summarize_episodes
+from immo.evaluation.outcomes import Outcome, accuracy_of, outcome_of_episode, summarize_episodes
 from immo.evaluation.problems import problem_digests
 from immo.runs.folder import exclusive
 from immo.runtime import Society
@@ -46,17 +47,21 @@ def evaluate(
     def judged(episodes: Iterator[Episode]) -> list[Outcome]:
         return [outcome_of_episode(by_id[episode.id], episode, societies) for episode in episodes]
 
-    def result_of(outcomes: Sequence[Outcome]) -> Record:
-        return summarize_episodes(task, outcomes) | {
+    def concluded(outcomes: list[Outcome], verdicts: Path | None = None) -> tuple[Record, list[Outcome]]:
+        judging: Record = {}
+        if name := ensemble.config.eval.judge:
+            outcomes, judging["judge"] = _rejudged(ModelJudge(ensemble, name, verdicts), by_id, outcomes)
+        about = {
             "society": society.name,
             "stage": ensemble.setup.stage,
             "choose": ensemble.config.eval.choose,
             "swap_images": swap_images,
         }
+        return summarize_episodes(task, outcomes) | judging | about, outcomes
 
     if folder is None:
         shares = processes.gather(judged(_play(ensemble, society, posed, set())))
-        return result_of([outcome for share in shares for outcome in share])
+        return _on_main_process(lambda: concluded([outcome for share in shares for outcome in share])[0])
 
     store, problems = EvalFolder(Path(folder)), problem_digests(examples)
     settings = eval_settings(ensemble, society, problems, swap_images)
@@ -67,7 +72,7 @@ def evaluate(
                 f"Some ranks' transcripts are not in {folder}. Every node must share that folder."
             )
         outcomes = [replace(outcome, digest=problems[outcome.id]) for outcome in judged(store.episodes())]
-        result = result_of(outcomes)
+        result, outcomes = concluded(outcomes, store.verdicts)
         store.finish(result, outcomes)
         return result | {"folder": str(folder)}
 
@@ -79,6 +84,23 @@ def evaluate(
             store.add(episode)
         processes.gather(None)
         return _on_main_process(conclude)
+
+
+def _rejudged(
+    judge: ModelJudge, examples: Mapping[str, Example], by_rules: Sequence[Outcome]
+) -> tuple[list[Outcome], Record]:
+    """The outcomes with the judge's verdicts, and what it changed."""
+    scores = judge.scores([(examples[outcome.id], outcome.reply) for outcome in by_rules])
+    outcomes = [
+        replace(outcome, score=score, parsed=outcome.parsed or score > 0)
+        for outcome, score in zip(by_rules, scores, strict=True)
+    ]
+    return outcomes, {
+        "member": judge.name,
+        "model": judge.ensemble.config.members[judge.name].label,
+        "accepted": sum(score > outcome.score for outcome, score in zip(by_rules, scores, strict=True)),
+        "accuracy_by_rules": accuracy_of(by_rules)["accuracy"],
+    }
 
 
 def _play(

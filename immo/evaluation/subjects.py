@@ -35,6 +35,8 @@ def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
         member, weights, _ = ensemble.setup.resolve(name)
         trained = f", trained: {weights}" if weights else ", not trained here" if member.is_local else ""
         say(f"  {name}: {member.label}{trained}")
+    if judge := ensemble.config.eval.judge:
+        say(f"Open answers are also judged by {judge}: {ensemble.setup.resolve(judge)[0].label}")
 
 
 def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:

@@ -56,6 +56,13 @@ def cautions(result: Record) -> Iterator[str]:
     if result["failed"]:
         cause = next((f" The commonest cause: {error}" for error in result.get("errors", ())), "")
         yield f"{result['failed']} episode(s) failed, and count as wrong.{cause}"
+    if result.get("no_credit"):
+        yield result["no_credit"]
+    if judge := result.get("judge"):
+        yield (
+            f"The judge {judge['member']} ({judge['model']}) accepted {judge['accepted']} replies that the "
+            f"rules find wrong. By the rules alone, the accuracy is {percent(judge['accuracy_by_rules'])}."
+        )
     if result["unlabelled"]:
         yield f"{result['unlabelled']} problem(s) have no answer to score against."
     if result.get("missing"):

@@ -93,7 +93,8 @@ def _evaluation(run: Run, ensemble: Ensemble) -> str:
         result = folder.result()
         if result["accuracy"] is not None and not result["swap_images"]:
             names = (_code(_public(result[key])) for key in ("task", "split", "choose"))
-            scores = (str(result["n"]), percent(result["accuracy"]), interval(result["ci95"]))
+            judged = " with a judge model" if "judge" in result else ""
+            scores = (str(result["n"]), percent(result["accuracy"]) + judged, interval(result["ci95"]))
             rows.append(f"| {' | '.join([*names, *scores])} |")
     if not rows:
         return "The run holds no evaluation of these weights."

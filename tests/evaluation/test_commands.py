@@ -192,3 +192,12 @@ def test_compare_keeps_to_the_same_problems(cli, table, loads):
     Path("some/result.json").unlink()
     assert "not finished" in cli("compare", "all", "some").err
     assert "not an eval's folder" in cli("compare", "all", "nowhere").err
+
+
+def test_a_score_of_nothing_shows_replies_beside_their_keys(cli, table):
+    wrong = [{"id": "p0", "reply": "blue \x1b[2J"}, {"id": "p1", "reply": "red"}]
+    write_lines(Path("wrong.jsonl"), wrong)
+    write_lines(Path("some.jsonl"), [*wrong, {"id": "p2", "reply": "blue"}])
+    warning = cli("score", "wrong.jsonl", "--task", table).err
+    assert "None of 2 replies" in warning and "key 'green', reply 'red'" in warning and "\x1b" not in warning
+    assert "earned anything" not in cli("score", "some.jsonl", "--task", table).err

@@ -129,6 +129,8 @@ def compare_command(
             f"Warning: {result['left_out']} problem(s) are in only one of the two, and are left out.",
             "yellow",
         )
+    if len({EvalFolder(folder).result().get("judge", {}).get("model") for folder in (a, b)}) > 1:
+        say("Warning: the two were not scored by the same judge. Run them with one eval.judge.", "yellow")
     if as_json:
         return print_json(result)
     print_text(f"A: {a}\nB: {b}\n")
