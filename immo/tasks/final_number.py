@@ -29,6 +29,7 @@ _LIST_MARK = re.compile(r"^(?:\d{1,2}[.)]|[*\u2022]) (?=\S)", re.MULTILINE)
 _LABEL = re.compile(r"(?:a|ans|result|total): ?")
 _ASSIGNED = re.compile(r"\b([a-z]) ?= ?-?[\d.]+(?:[,;]| and) .*\b\1 ?=")
 _OR = re.compile(r"\bor\b")
+_INFERENCE = re.compile(r"[,;] (?:and )?(?:so|therefore|thus|hence),? ")
 _MAX_SENTENCE = 1000
 _NEARBY = 20
 
@@ -45,9 +46,7 @@ def final_number(reply: str, question: str = "") -> Stated | None:
     if len(_LIST_MARK.findall(reply)) > 1:
         reply = _LIST_MARK.sub("", reply)
     statements = [each for each in announced(reply) if each.enclosed or _has_number(each.text)]
-    enclosed = any(each.enclosed for each in statements)
-    # Beside a box, "The answer is the sum of 20 and 4" only leads up to it.
-    statements = [s for s in statements if s.enclosed or not enclosed or reader.read(s) or _offers(s.text)]
+    statements = [s for s in statements[:-1] if reader.read(s) or not _leads_up(s)] + statements[-1:]
     first = opening(reply)
     if _is_bare(first.text):
         statements.append(first)
@@ -88,6 +87,9 @@ class _Reader:
         if not numeric:
             return None
         *earlier, last = (steps[at] for at in numeric)
+        *premises, inferred = _INFERENCE.split(last)
+        if premises and _has_number(inferred) and not any(map(HEDGE.search, premises)):
+            last = f"So {inferred}"
         statement = Statement(last, "\n".join(steps[numeric[-1] + 1 :]))
         stated = self.read(statement)
         if not stated or statement.second_thoughts or any(map(HEDGE.search, earlier)):
@@ -139,8 +141,11 @@ def _is_bare(sentence: str) -> bool:
     return len(found) == 1 and not re.search(r"[\w:]", text[: found[0].start] + text[found[0].end :])
 
 
-def _offers(sentence: str) -> bool:
-    return bool(HEDGE.search(sentence) or _OR.search(sentence))
+def _leads_up(statement: Statement) -> bool:
+    """As "The answer is the sum of 20 and 4" does to a later statement."""
+    text = plain(statement.text)
+    is_work = re.search(r"[=*+]|\b(?!and\b)[a-z]{3}", text)
+    return bool(is_work) and not (statement.enclosed or HEDGE.search(text) or _OR.search(text))
 
 
 def _offers_another(statement: Statement, stated: Stated) -> bool:

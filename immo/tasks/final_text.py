@@ -16,11 +16,12 @@ _DENIAL = re.compile(r"(?<!\\)\b(?:not|or|never)\b|n't\b|\?", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{4}", re.IGNORECASE)
 _WORDS_OF_A_SENTENCE = 3
 _WORDS_OF_AN_ITEM = 6
+_MAX_SENTENCE = 2000
 
 
 def normalise(text: str) -> str:
     """Without case, punctuation, extra spaces or a leading article."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = unicodedata.normalize("NFKC", _MARKUP.sub(r"\1", text)).casefold()
     words = _PUNCTUATION.sub(" ", re.sub("['\u2018\u2019]", "", text)).split()
     return _ARTICLE.sub("", " ".join(words)) or text.strip()
 
@@ -64,6 +65,8 @@ def _statements(reply: str) -> list[Statement]:
 
 def _formula(statement: Statement) -> str:
     text = statement.claim
+    if len(text) > _MAX_SENTENCE:
+        return text
     spans = [span[1] or span[2] for span in _FORMULA.finditer(text)]
     around = _FORMULA.sub(" ", text)
     if not statement.enclosed and (HEDGE.search(around) or _DENIAL.search(around)):

@@ -20,7 +20,7 @@ SECONDS = 5
 MAX_CHARACTERS = 500
 
 _FUNCTIONS = "sqrt|sin|cos|tan|cot|sec|csc|log|ln|exp|pi|inf|oo"
-_LATEX = re.compile(r"\\(?!text)[a-z]{2,}|\^|_\{")
+_ONLY_IN_FORMULAS = re.compile(r"\\(?!text)[a-z]{2,}|\^|_\{|[\w)] ?\* ?[\w(]")
 _NOT_WORDS = re.compile(rf"(?<![a-z])(?:{_FUNCTIONS})(?![a-z])|(?<=\d)[a-z]{{2}}(?![a-z])")
 _SIGNS = re.compile("[+*=<>\u00d7\u00f7\u221a\u03c0\u221e\u2264\u2265\u00b2\u00b3\u00b1]")
 _SIGNS_OF_TEXT_TOO = re.compile(r"[-\u2212/!(\[{|]|\d[a-z]")
@@ -42,7 +42,7 @@ _REWRITES = (
 
 def is_formula(key: str) -> bool:
     """`x-y` and `[0,1)` are, but `T-shirt` and `2020-01-05` are not."""
-    if _LATEX.search(key):
+    if _ONLY_IN_FORMULAS.search(key):
         return True
     longest_word = max(map(len, re.findall(r"[^\W\d_\u03c0]+", _NOT_WORDS.sub("", key))), default=0)
     if _SIGNS.search(key):
@@ -54,7 +54,10 @@ def same_formula(key: str, said: str) -> bool:
     if max(len(key), len(said)) > MAX_CHARACTERS:
         return key.split() == said.split()
     key, said = _as_latex(key), _as_latex(said)
-    return key.replace(" ", "").lower() == said.replace(" ", "").lower() or _verified(key, said)
+    if key.replace(" ", "").lower() == said.replace(" ", "").lower():
+        return True
+    # math-verify drops primes, and would take a function for its derivative.
+    return key.count("'") == said.count("'") and _verified(key, said)
 
 
 def _as_latex(text: str) -> str:

@@ -31,11 +31,13 @@ CONCLUSION = re.compile(r"\W{0,3}(?:so|therefore|thus|hence|in (?:conclusion|tot
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|vs)\.)(?<!\bMrs\.) +(?![-+*/=])|\n|(?<=\u3002)"
 )
-_SECOND_THOUGHT = re.compile(r"\W{0,3}(?:or|no|not|wait|actually|just kidding)\b", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(r"\W{0,3}(?:(?:or|not sure|wait|actually)\b|no[,.!])", re.IGNORECASE)
 _ALTERNATIVE_BEFORE = re.compile(r"\b(?:or|not)\b[ $*\\(\[]{0,8}$|n't[ $*\\(\[]{1,8}$", re.IGNORECASE)
 _ALTERNATIVE_AFTER = re.compile(r"[ $*\\)\],(]{0,8}(?:or\b|\?|is (?:not|wrong|incorrect))", re.IGNORECASE)
 _REASON = re.compile(r",? \(?(?:because|since)\b|, (?:as|which|not|so)\b", re.IGNORECASE)
 _LEAD_IN = re.compile(r"\A[*_:]{0,4}\s*(?:\$\$\n|\\\[\n)?")
+# All that stands between two marks of one statement, as in "Answer: The final answer is".
+_FILLER = re.compile(r"(?:[\s*_:,$\\(\[]|\b(?:so|the|my|final|correct|right)\b){0,40}", re.IGNORECASE)
 _NEARBY = 20
 
 
@@ -90,15 +92,17 @@ def announced(reply: str) -> Iterator[Statement]:
     for mark, following in pairwise([*ANNOUNCEMENT.finditer(reply), None]):
         assert mark
         text = reply[mark.end() : following.start() if following else None]
+        if following and _FILLER.fullmatch(text):
+            continue
         if mark[0].startswith(("\\", "<")):
             inside, rest = _braced(text) if mark[0][0] == "\\" else _tagged(text)
             before = _ALTERNATIVE_BEFORE.search(reply, max(mark.start() - _NEARBY, 0), mark.start())
             if before or _ALTERNATIVE_AFTER.match(rest):
                 yield Statement("", announced=True, enclosed=True)
-            elif inside.strip() or not following:
+            else:
                 yield Statement(inside.strip(), rest, announced=True, enclosed=True)
-        elif re.search(r"[^\s*_:$\\(\[]", text):
-            yield replace(opening(_LEAD_IN.sub("", text)), announced=True)
+        elif text.strip():
+            yield replace(opening(_LEAD_IN.sub("", text).replace("</answer>", "\n")), announced=True)
 
 
 def _braced(text: str) -> tuple[str, str]:
@@ -112,4 +116,4 @@ def _braced(text: str) -> tuple[str, str]:
 
 def _tagged(text: str) -> tuple[str, str]:
     inside, *rest = re.split("</answer>", text, maxsplit=1, flags=re.IGNORECASE)
-    return inside if re.search(r"[^\s$\\(\[]", inside) else "", "".join(rest)
+    return inside, "".join(rest)

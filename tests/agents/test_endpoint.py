@@ -437,8 +437,6 @@ def test_a_local_member_trains_beside_a_frozen_endpoint(server, cli, tmp_path):
 def test_only_a_final_answer_runs_past_its_first_line(server, dialect):
     whole = "The heron is a bird.\n\nAnswer: otter"
     server.script(says(whole))
-    answer, caption = (
-        ask(server, call(kind=kind, stop=("\n",)), **dialect) for kind in ("answer", "caption")
-    )
+    answer, caption = (ask(server, call(kind=k, stop=("\n",)), **dialect) for k in ("answer", "caption"))
     assert (answer.text, caption.text) == (whole, "The heron is a bird.")
     assert "stop" not in server.requests[0].body

@@ -43,6 +43,8 @@ def test_a_number_is_found_however_it_is_given():
         *["#### Step 1\nAdd 20 and 4.\n#### Step 2\nThe answer is 24.", "1. Take 20.\n2. Add 4: 20 + 4 = 24"],
         *[r"The answer is the sum of 20 and 4, which is \boxed{24}.", "The answer is 24. Final answer: 24.0"],
         *["The answer is 24. It comes from 6 rows of 4.", "The answer is: **24**", "Answer:\n24"],
+        *["She has 6 rows, so she has 24.", "<answer>The answer is 24.</answer>", "24.\nNo other row has 5."],
+        *["Answer: Let us add 20 and 4.\nThe answer is 24."],
     ]
     assert not misjudged("24", right, ["25", "-24", "2.4", "240", "The answer is 23.\n20 + 4 = 24", ""])
 
@@ -133,6 +135,7 @@ def test_text_is_found_in_a_longer_reply(key):
         *["The answer is {}.\nGlad to help.", r"\boxed{{\text{{{}}}}}", "<answer> {} </answer>", "#### {}"],
         *["{}\n\nThe sign says so.", "It is not Rome.\n\nAnswer: {}", "{}, because the sign says so."],
         *["**Answer:** {}\n\n**Explanation:**\nThe sign says so.", "The answer is {0}. Answer: {0}"],
+        *["Answer: The answer is {}", "<answer>The answer is {}</answer>"],
     ]
     wrong = [
         *[

@@ -19,6 +19,8 @@ from tests.tasks.test_answers import misjudged, verdict
         ("x = 3", ["3", "x=3.0", "The answer is 3."], ["y = 3", "x = 3 or x = 4", "3, 4", "not 3"]),
         ("(1, 2)", ["(1,2)"], ["(2, 1)"]),
         (r"\{1, 2\}", [r"\{2,1\}", "2, 1"], ["1", "1, 2, 3"]),
+        ("(width+1)*2", ["(width + 1) * 2"], ["width+1*2"]),
+        ("f'(x)", ["f' (x)"], ["f(x)"]),
         ("C++", ["c++", "The answer is C++."], ["C", "C+"]),
     ],
 )
