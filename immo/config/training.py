@@ -122,7 +122,7 @@ class PpoSettings(UpdateSettings):
     max_kl: PositiveFloat = 100
     """Stop when the KL per trajectory exceeds this."""
     reward: str = "exact_match"
-    """exact_match, earnings (for the economy), or your own `file.py:function` of (example, episode)."""
+    """exact_match, judge, earnings (for the economy), or `file.py:function` of (example, episode)."""
     question_cost: NonNegativeFloat = 0.0
     """Taken from the reward for each question asked."""
     validation_size: NonNegativeInt = 256

@@ -1,10 +1,11 @@
-"""What a step's rollouts show over all ranks: their statistics, and when too many have failed."""
+"""What a step's rollouts show over all ranks: their statistics, and when they fail or earn nothing."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
 from immo.tasks import judge
+from immo.tasks.no_credit import no_credit_warning
 from immo.training.rollouts import Group, Trajectory
 from immo.utils import processes
 from immo.utils.errors import UserError
@@ -59,3 +60,24 @@ class FailureCheck:
                 "learn from. Mend the society, or warm the members up on replies that it accepts."
             )
         say(f"Warning: {failure}", "yellow")
+
+
+class CreditCheck:
+    """For one epoch. A right answer counts as credit too, since a user's reward may never rise above 0."""
+
+    def __init__(self) -> None:
+        self._earned = False
+        self._replies: list[tuple[str | None, str | None, float]] = []
+
+    def add(self, groups: Sequence[Group], trajectories: Sequence[Trajectory]) -> None:
+        self._earned |= any(trajectory.reward > 0 for trajectory in trajectories)
+        for group in groups if not self._earned else ():
+            for reply in (episode.answer for episode in group.episodes):
+                self._replies.append((group.example.answer, reply, judge(group.example, reply).score))
+
+    def warn(self, epoch: int) -> None:
+        """All ranks must call it together."""
+        shares = processes.gather(None if self._earned else self._replies)
+        warning = no_credit_warning(row for share in shares for row in share or ())
+        if warning and None not in shares:
+            say(f"Warning: ppo, epoch {epoch}: {warning}", "yellow")

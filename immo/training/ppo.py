@@ -15,7 +15,7 @@ from immo.tasks import Example, Task, load_for_training
 from immo.tasks.splits import sample
 from immo.training.checkpoints import publish
 from immo.training.learner import trainable_members
-from immo.training.monitoring import FailureCheck, rollout_statistics
+from immo.training.monitoring import CreditCheck, FailureCheck, rollout_statistics
 from immo.training.objective import adapted_kl_coef
 from immo.training.rewards import Reward, find_reward
 from immo.training.rollouts import find_speakers, lowest_reward, roll_out, trajectories_of
@@ -47,7 +47,7 @@ class _Position:
 
 def train_ppo(stage: Stage) -> Record:
     config, settings, ensemble = stage.config, stage.config.ppo, stage.ensemble
-    reward = find_reward(ensemble.setup.require_trusted(settings.reward))
+    reward = find_reward(ensemble.setup.require_trusted(settings.reward), ensemble)
     task, validation = load_for_training(settings.task, config.data)
     examples = sample(task.examples, settings.limit, config.seed)
     pictured = sample([e for e in task.examples if e.problem.image], settings.limit, config.seed)
@@ -56,6 +56,10 @@ def train_ppo(stage: Stage) -> Record:
 
     sees_images = find_speakers(ensemble, (pictured or examples)[0].problem)
     names = trainable_members(ensemble, settings.members, list(sees_images))
+    if config.eval.judge in names:
+        raise UserError(
+            f"{config.eval.judge} would judge its own training. Set eval.judge to a member that stays frozen."
+        )
     if settings.epochs < len(names):
         raise UserError(
             f"ppo.epochs is {settings.epochs}, too few for {names} in turn. Raise it, or set ppo.members."
@@ -97,7 +101,7 @@ class _Trainer:
         if not examples:
             say(f"ppo: no problem has an image, so {member} has nothing to train on.")
         batches = math.ceil(len(examples) / settings.batch_size)
-        failures = FailureCheck(len(examples))
+        failures, credit = FailureCheck(len(examples)), CreditCheck()
         allowance = 60 * settings.max_minutes / settings.epochs if settings.max_minutes else math.inf
         with progress(
             f"ppo, epoch {at.epoch + 1} of {settings.epochs}, {member}", batches, at.batch
@@ -106,12 +110,13 @@ class _Trainer:
                 started = time.monotonic()
                 done = (at.epoch + at.batch / batches) / settings.epochs
                 batch = examples[at.batch * settings.batch_size :][: settings.batch_size]
-                self._step(member, batch, failures, rate_scale=1 - done if settings.anneal else 1.0)
+                self._step(member, batch, failures, credit, rate_scale=1 - done if settings.anneal else 1.0)
                 at.batch += 1
                 at.epoch_seconds += processes.gather(time.monotonic() - started)[0]
                 advance(1)
                 if self.state.checkpoints.is_due(at.step):
                     self.state.save(at.step, asdict(at))
+        credit.warn(at.epoch + 1)
 
     def validate_start(self, validation: Task) -> None:
         """Once. The references play, since a checkpoint of immo 0.1.0 is past the start with no score."""
@@ -183,7 +188,12 @@ class _Trainer:
             publish(self._stage, self._references)
 
     def _step(
-        self, member: str, examples: Sequence[Example], failures: FailureCheck, rate_scale: float
+        self,
+        member: str,
+        examples: Sequence[Example],
+        failures: FailureCheck,
+        credit: CreditCheck,
+        rate_scale: float,
     ) -> None:
         at, settings = self.at, self._settings
         seed = derive_seed(self._stage.config.seed, "ppo step", at.step)
@@ -194,6 +204,7 @@ class _Trainer:
         lowest = at.lowest_reward.get(member, 0.0)
         trajectories = trajectories_of(groups, member, self._reward, settings.question_cost, lowest)
         at.lowest_reward[member] = lowest_reward(trajectories, lowest)
+        credit.add(groups, trajectories)
         observed = rollout_statistics(groups, trajectories, member)
         kl_coef = at.kl_coef[member]
         learnt = update(

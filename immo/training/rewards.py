@@ -11,6 +11,8 @@ from numbers import Real
 from typing import SupportsFloat
 
 from immo.core.episode import Episode
+from immo.ensemble import Ensemble
+from immo.evaluation.judging import ModelJudge
 from immo.runtime.loop import run_until_idle
 from immo.societies.market.deals import earnings
 from immo.tasks import Example, judge
@@ -25,12 +27,33 @@ def exact_match(example: Example, episode: Episode) -> float:
     return judge(example, episode.answer).score
 
 
-def find_reward(name: str) -> Reward:
+def judged_by(model: ModelJudge) -> Reward:
+    """`exact_match` with a model's second opinion. A step's replies go to the model together."""
+    waiting: list[tuple[Example, str | None, asyncio.Future[float]]] = []
+
+    async def reward(example: Example, episode: Episode) -> float:
+        score: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+        waiting.append((example, episode.answer, score))
+        await asyncio.sleep(0)  # The step's other calls join the list.
+        batch = waiting.copy()
+        waiting.clear()
+        for (*_, future), value in zip(batch, model.scores([entry[:2] for entry in batch]), strict=True):
+            future.set_result(value)
+        return await score
+
+    return reward
+
+
+def find_reward(name: str, ensemble: Ensemble) -> Reward:
     if names_a_file(name):
         return load_function(name)
+    if name == "judge":
+        if not ensemble.config.eval.judge:
+            raise UserError("ppo.reward=judge needs a member to judge. Name one with --set eval.judge=NAME.")
+        return judged_by(ModelJudge(ensemble, ensemble.config.eval.judge))
     known: dict[str, Reward] = {"exact_match": exact_match, "earnings": earnings}
     if name not in known:
-        raise UserError(f"{unknown('reward', name, known)} For your own, write file.py:function.")
+        raise UserError(f"{unknown('reward', name, [*known, 'judge'])} For your own, write file.py:function.")
     return known[name]
 
 

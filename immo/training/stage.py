@@ -152,6 +152,8 @@ class Stage:
         }
         if self.name == "ppo" and config.ppo.validation_size:
             values["eval"] = {"choose": config.eval.choose}  # Accuracies compare only under one.
+        if self.name == "ppo" and config.eval.judge:
+            values["judge"] = config.eval.judge
         return flatten(json.loads(json.dumps(values)))
 
     def _config_to_store(self, task: Task | None) -> Config:
