@@ -21,7 +21,7 @@ def run(tmp_path):
 @pytest.fixture
 def add_eval(run):
     def add(ensemble, task, stage="base", society=None, **options):
-        ensemble = replace(ensemble, run=run, stage=stage)
+        ensemble = replace(ensemble, setup=replace(ensemble.setup, run=run, stage=stage))
         society = society or ensemble.society()
         folder = eval_folder(ensemble, task, society, **options)
         evaluate(ensemble, task, society=society, folder=folder, **options)
