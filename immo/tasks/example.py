@@ -15,7 +15,7 @@ class Example:
     groups: tuple[str, ...] = ()
     """The reported groups that it counts toward."""
     direct_answers: tuple[str, ...] | None = None
-    """What each annotator answered to an open question. They are scored by VQA's rule."""
+    """What each annotator answered to an open question. Ten get VQA's score; any of fewer is right."""
     family: str = ""
     """Examples of one family never fall in different splits. Without one, the image is the family."""
     answer_index: int | None = None
