@@ -127,11 +127,12 @@ class Stage:
     def _settings(self) -> Values:
         config, society = self.config, self.ensemble.society()
         setup, teacher = self.ensemble.setup, config.prep.teacher
-        speakers = members_of(setup, society) + ([teacher] if self.name == "prep" else [])
+        outsider = {"prep": teacher, "ppo": config.eval.judge}.get(self.name)
+        speakers = [*members_of(setup, society), outsider]
         members = {
             name: member_identity(setup, name, speaks=name in speakers)
             for name in config.members
-            if self.name == "prep" or name != teacher
+            if name != teacher or name == outsider
         }
         if self.name == "prep":
             members = {

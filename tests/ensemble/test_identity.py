@@ -8,6 +8,8 @@ from immo.config.loading import flatten, validate
 from immo.ensemble import Setup
 from immo.ensemble.identity import differences, member_identity
 from immo.evaluation import eval_folder, evaluate
+from immo.runs.folder import Run
+from immo.training.stage import Stage
 from immo.utils import files
 from immo.utils.errors import UserError
 from tests.evaluation.helpers import MEMBERS, colour_task, scripted
@@ -107,3 +109,12 @@ def test_an_eval_of_another_revision_is_another_eval(download, tmp_path):
     assert eval_folder(ensemble, task, ensemble.society()) != first
     with pytest.raises(UserError, match=r"differs in: members\.reasoner\.revision"):
         evaluate(ensemble, task, folder=tmp_path / "eval")
+
+
+@pytest.mark.parametrize(("name", "member"), [("prep", "teacher"), ("ppo", "teacher"), ("ppo", "referee")])
+def test_a_stage_records_the_revision_of_its_teacher_or_judge(name, member, download, tmp_path):
+    download(OLD)
+    ensemble = scripted(members=MEMBERS | {member: {"model": "org/model"}}, eval={"judge": member})
+    run = Run(tmp_path / "run")
+    Stage(name, run, ensemble).begin()
+    assert run.stage(name)["settings"][f"members.{member}.revision"] == OLD
