@@ -1,5 +1,6 @@
 """Societies of mind as plain async functions, whose members can be trained."""
 
+from immo.agents.tools import Tools, calculator, zoom
 from immo.api import Mind, load
 from immo.core.episode import Episode, ImageRef, Message, Problem, Turn
 from immo.core.images import image_from
@@ -13,8 +14,11 @@ __all__ = [
     "Mind",
     "Problem",
     "Role",
+    "Tools",
     "Turn",
     "UserError",
+    "calculator",
     "image_from",
     "load",
+    "zoom",
 ]

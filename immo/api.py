@@ -12,7 +12,8 @@ from immo.config.members import Stage
 from immo.core.episode import Episode, Problem, Turn
 from immo.core.images import ImageSource, check_image, image_from
 from immo.ensemble import Ensemble, open_ensemble
-from immo.ensemble.setup import DEFAULT_PRESET
+from immo.ensemble.casting import cast_society
+from immo.ensemble.setup import DEFAULT_PRESET, leaves
 from immo.runs.folder import Run
 from immo.runtime import Job, Society, SocietyFunction
 from immo.utils.errors import UserError
@@ -67,13 +68,12 @@ class Mind:
 
         settings: the society's keyword arguments, such as `turns=3`.
         """
+        # What the caller names here is no longer code that only the run folder names.
+        named = {value for value in (society, *leaves(settings).values()) if isinstance(value, str)}
+        setup = replace(self.ensemble.setup, distrusted=self.ensemble.setup.distrusted - named)
         if isinstance(society, str):
-            # The caller names it here, so it is no longer code that only the run folder names.
-            setup = replace(self.ensemble.setup, distrusted=self.ensemble.setup.distrusted - {society})
             return replace(self, society=Ensemble(setup).society(society, **settings))
-        config = self.ensemble.config
-        configured = config.societies.get(society.__name__, {})
-        return replace(self, society=Society(society, configured | settings, config.cast))
+        return replace(self, society=cast_society(setup, society, settings, setup.config.cast))
 
     def ask(
         self,

@@ -61,7 +61,7 @@ class LocalAgent:
     def tokenize_scripted_turn(self, turn: Turn) -> Turn:
         """A scripted turn with the ids that this member would have read and said."""
         prompt = self._renderer.prompt(turn.call, self._max_tokens(turn.call))
-        tokens = Tokens(prompt.ids, self._renderer.reply_ids(turn.text, prompt.reply_takes_space))
+        tokens = Tokens(prompt.ids, self._renderer.scripted_ids(turn.call, prompt, turn.text))
         return replace(turn, reply=replace(turn.reply, tokens=tokens, prompt_trimmed=prompt.trimmed))
 
     def score(self, turns: Sequence[Turn]) -> Scores:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from immo.core.episode import Call, Message, Reply
 from immo.core.images import image_on_disk
+from immo.core.tool_calls import as_plain
 from immo.utils.errors import UserError
 from immo.utils.terminal import console, printable, say
 
@@ -19,7 +20,7 @@ class PersonAgent:
         self._last_shown: tuple[Message, ...] = ()
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        return [self._result(call) for call in calls]
+        return [self._result(as_plain(call)) for call in calls]
 
     @cached_property
     def _pictures(self) -> tempfile.TemporaryDirectory[str]:

@@ -8,6 +8,7 @@ from immo.config.base import Settings
 from immo.config.data import DataSettings
 from immo.config.evaluation import EvalSettings
 from immo.config.members import MemberSettings
+from immo.config.tools import ToolSettings
 from immo.config.training import CheckpointSettings, PpoSettings, PrepSettings, SftSettings
 from immo.utils.errors import unknown
 from immo.utils.yaml_files import dump_yaml
@@ -26,6 +27,7 @@ class Config(Settings):
     """Each society's settings, under its name."""
     cast: dict[str, str | list[str]] = {}  # noqa: RUF012
     """Role to member(s). Other roles go to the member of their name, else to `observer` or `reasoner`."""
+    tools: ToolSettings = ToolSettings()
     data: DataSettings = DataSettings()
     prep: PrepSettings = PrepSettings()
     sft: SftSettings = SftSettings()

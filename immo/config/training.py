@@ -15,7 +15,7 @@ class PrepSettings(Settings):
     limit: PositiveInt | None = None
     """Take a seeded sample of this many problems."""
     teacher: str = "teacher"
-    """The member that writes dialogues, or `rules` for the shapes world's rule-based teacher."""
+    """Who writes dialogues: a member, your own `file.py:function`, or `rules` for the shapes world."""
     turns: NonNegativeInt = 2
     """Questions in each dialogue."""
     attempts: PositiveInt = 3

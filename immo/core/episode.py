@@ -1,6 +1,6 @@
 """Problems, calls, replies, turns and episodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -37,8 +37,17 @@ class Problem:
 class Message:
     """One message of a prompt: who says it, and what."""
 
-    speaker: Literal["system", "user", "assistant"]
+    speaker: Literal["system", "user", "assistant", "tool"]
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSchema:
+    """What a member is told of a tool. `parameters` is the JSON schema of its arguments."""
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any] = field(hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +55,7 @@ class Call:
     """One request to one member. `key` is stable within the episode, whatever else runs beside it.
 
     `keep` is the problem's question: text that a prompt may not lose when it is too long.
+    `tools` are described in the prompt. Only a call of the kind `act` may use them.
     """
 
     messages: tuple[Message, ...]
@@ -62,6 +72,7 @@ class Call:
     choose: Choose = "constrained"
     seed: int = 0
     keep: str = ""
+    tools: tuple[ToolSchema, ...] = ()
 
     def end_of(self, text: str) -> int | None:
         """Where a reply ends: just after the first stop string that follows some text."""
@@ -89,6 +100,8 @@ class Reply:
     confidence: float | None = None
     cut_off: bool = False
     prompt_trimmed: bool = False
+    image: ImageRef | None = None
+    """A picture that a tool made."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,17 +7,23 @@ from functools import cache
 from typing import Any
 
 from immo.config.members import MemberSettings
-from immo.ensemble.setup import Setup
-from immo.runtime import Cast, Society
+from immo.ensemble.setup import Setup, leaves
+from immo.runtime import Cast, Society, SocietyFunction
 from immo.societies.catalog import BUILT_IN, find_society
 from immo.utils.plugins import names_a_file
 from immo.utils.terminal import say
 
 
-def cast_society(setup: Setup, name: str, settings: Mapping[str, Any], cast: Cast) -> Society:
-    function = find_society(setup.require_trusted(name))
-    short_name = function.__name__ if names_a_file(name) else name
-    return Society(function, {**setup.config.societies.get(short_name, {}), **settings}, cast, short_name)
+def cast_society(
+    setup: Setup, society: str | SocietyFunction, settings: Mapping[str, Any], cast: Cast
+) -> Society:
+    function = find_society(setup.require_trusted(society)) if isinstance(society, str) else society
+    short_name = society if isinstance(society, str) and not names_a_file(society) else function.__name__
+    settings = {**setup.config.societies.get(short_name, {}), **settings}
+    for value in leaves(settings).values():
+        if isinstance(value, str) and ".py:" in value:  # A tool's file is imported as the setting is read.
+            setup.require_trusted(value)
+    return Society(function, settings, cast, short_name)
 
 
 def members_of(setup: Setup, society: Society, within: tuple[str, ...] = ()) -> list[str]:

@@ -11,7 +11,7 @@ from immo.config.schema import Config
 from immo.core.episode import Agent, Episode, Problem
 from immo.ensemble.casting import cast_society, nested_society, warn_of_misspelt_role
 from immo.ensemble.setup import Setup, resolve_setup
-from immo.runtime import Job, Runtime, Society
+from immo.runtime import Job, Runtime, Society, ToolLimits
 
 
 @dataclass
@@ -47,9 +47,9 @@ class Ensemble:
     def job(self, society: Society, problem: Problem, id: str = "0", **fields: Any) -> Job:
         """An episode as eval plays it. `fields` replace any of its settings that they do not leave None."""
         given = {name: value for name, value in fields.items() if value is not None}
-        return Job(
-            society, problem, id, **{"seed": self.config.seed, "choose": self.config.eval.choose, **given}
-        )
+        limits = ToolLimits(**self.config.tools.model_dump())
+        defaults = {"seed": self.config.seed, "choose": self.config.eval.choose, "tool_limits": limits}
+        return Job(society, problem, id, **(defaults | given))
 
     def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
         for agent in self.agents.values() if self.reproducible else ():

@@ -81,7 +81,7 @@ def resolve_setup(
     }
     for name in folder.weights(stage).keys() - weights.keys():
         say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
-    distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, flatten(given).values()))
+    distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, leaves(given).values()))
     return Setup(merged, weights, folder, stage, frozenset(distrusted), trust)
 
 
@@ -90,7 +90,7 @@ def same_base(a: MemberSettings, b: MemberSettings) -> bool:
 
 
 def _risks(values: Mapping[str, Any]) -> set[str]:
-    flat = flatten(values)
+    flat = leaves(values)
     risks = set()
     for key, value in flat.items():
         if isinstance(value, str) and (names_a_file(value) or key.endswith("endpoint.url")):
@@ -98,3 +98,12 @@ def _risks(values: Mapping[str, Any]) -> set[str]:
         elif key.endswith("trust_remote_code") and value:
             risks.add(str(flat.get(key.removesuffix("trust_remote_code") + "model")))
     return risks
+
+
+def leaves(values: Mapping[str, Any]) -> Values:
+    """Flattened, with each item of a list under a key of its own."""
+    flat: Values = {}
+    for key, value in flatten(values).items():
+        is_list = isinstance(value, list | tuple)
+        flat |= leaves({f"{key}.{n}": item for n, item in enumerate(value)}) if is_list else {key: value}
+    return flat

@@ -35,6 +35,7 @@ def eval_settings(
         "members": {name: member_identity(setup, name) for name in speakers},
         "idle": sorted(config.members.keys() - speakers),
         "seed": config.seed,
+        "tools": config.tools.model_dump(exclude_defaults=True),
         "choose": config.eval.choose,
         "swap_images": swap_images,
         "problems": digest(problems),

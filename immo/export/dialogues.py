@@ -8,6 +8,7 @@ from pathlib import Path
 
 from immo.core.episode import ImageRef, Turn
 from immo.core.images import check_image
+from immo.core.tool_calls import as_plain
 from immo.ensemble import Ensemble
 from immo.training.dialogues import Dialogue, replay
 from immo.utils.files import Record
@@ -33,9 +34,14 @@ def write_dialogues(ensemble: Ensemble, dialogues: Sequence[Dialogue], folder: P
 
 
 def _row(turn: Turn) -> Record:
-    """The format has no started replies, so the start becomes the completion's first words."""
+    """The format has no started replies, so the start becomes the completion's first words.
+
+    Tools are in their plain form, since a template without a tool syntax would drop any other.
+    """
     return {
-        "prompt": [{"role": message.speaker, "content": message.text} for message in turn.call.messages],
+        "prompt": [
+            {"role": message.speaker, "content": message.text} for message in as_plain(turn.call).messages
+        ],
         "completion": [{"role": "assistant", "content": f"{turn.call.start.rstrip()} {turn.text}".strip()}],
     }
 

@@ -17,7 +17,7 @@ from immo.models.loading import load_family
 from immo.utils.errors import UserError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
-_PER_MEMBER = {"lora", "max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb"}
+_PER_MEMBER = {"lora", "tool_format", "max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb"}
 _shared: "WeakValueDictionary[tuple[str, int], Base]" = WeakValueDictionary()
 
 

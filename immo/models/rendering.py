@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from immo.core.episode import Call, Message
+from immo.core.tool_calls import ACT, as_plain
 from immo.core.trimming import droppable, without_oldest
 from immo.models.families import EncoderDecoder, Family
+from immo.models.tool_syntax import ToolSyntax
 from immo.utils.errors import UserError
 
 # Put inside any special token that a user's text spells out. Text is tokenised piece by piece
@@ -27,6 +29,7 @@ class Renderer:
     def __init__(self, family: Family, max_prompt_tokens: int) -> None:
         self._family = family
         self._max_prompt_tokens = max_prompt_tokens
+        self._tool_syntax = ToolSyntax(family)
         added = [str(token) for token in family.tokenizer.added_tokens_decoder.values()]
         marks = [re.escape(token) for token in added if len(token) > 1 and not token.isspace()]
         self._special = re.compile("|".join(marks) or r"(?!)")
@@ -35,6 +38,8 @@ class Renderer:
         family.tokenizer.encode("a")  # Clears any padding and truncation that the tokenizer was saved with.
 
     def prompt(self, call: Call, reply_tokens: int) -> Prompt:
+        if call.tools and not self._tool_syntax.usable:
+            call = as_plain(call)
         limit = self._max_prompt_tokens
         if context := self._family.context_length:
             limit = min(limit, context - min(reply_tokens, context // 2))
@@ -56,6 +61,13 @@ class Renderer:
     def text(self, ids: Sequence[int]) -> str:
         return str(self._family.tokenizer.decode(list(ids), skip_special_tokens=True))
 
+    def scripted_ids(self, call: Call, prompt: Prompt, text: str) -> tuple[int, ...]:
+        """Like `reply_ids`, but a tool call takes the template's syntax, if the prompt did."""
+        native = call.kind == ACT and call.tools and self._tool_syntax.usable
+        if native and (written := self._tool_syntax.written(self._escape_special_tokens(text), call.tools)):
+            return (*self._encode(written), self._family.end_id)
+        return self.reply_ids(text, prompt.reply_takes_space)
+
     def _reply_ids(self, text: str, takes_space: bool) -> tuple[int, ...]:
         """The ids with which a model would say `text` and stop. They depend on what comes just before."""
         ids = self._encode(self._escape_special_tokens(text))
@@ -71,8 +83,11 @@ class Renderer:
 
     def _render(self, call: Call, messages: Sequence[Message], trimmed: bool) -> Prompt:
         has_image = call.image is not None
-        text = self._family.render(
-            [Message(m.speaker, self._escape_special_tokens(m.text)) for m in messages], has_image
+        escaped = [Message(m.speaker, self._escape_special_tokens(m.text)) for m in messages]
+        text = (
+            self._tool_syntax.render(escaped, call.tools)
+            if call.tools
+            else self._family.render(escaped, has_image)
         )
         if call.kind == "caption" and self._family.caption_prompt:
             text = self._family.caption_prompt

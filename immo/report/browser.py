@@ -21,7 +21,8 @@ def browser_data(tables: Sequence[Table]) -> Record:
 
     def turn_of(turn: Turn, episode: Episode) -> list[Any]:
         call = turn.call
-        picture = [pictures.place(call.image)] if call.image not in (None, episode.problem.image) else []
+        image = turn.reply.image or call.image
+        picture = [pictures.place(image)] if image not in (None, episode.problem.image) else []
         return [
             _place(speakers, (call.role, call.member, call.kind, call.image is not None)),
             turn.text,

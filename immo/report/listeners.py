@@ -29,7 +29,7 @@ def listeners(episode: Episode) -> list[list[str]]:
 
 def _latest_prompt(turn: Turn, statement: set[str]) -> str:
     """The prompt after the role's own last words, less the problem, whose choices a reply may equal."""
-    messages = takewhile(lambda message: message.speaker == "user", reversed(turn.call.messages))
+    messages = takewhile(lambda message: message.speaker in ("user", "tool"), reversed(turn.call.messages))
     return "\n".join(
         line for message in messages for line in message.text.splitlines() if line not in statement
     )

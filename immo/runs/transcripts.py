@@ -4,12 +4,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from immo.core.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, Turn
+from immo.core.episode import Call, Episode, ImageRef, Message, Problem, Reply, Tokens, ToolSchema, Turn
 from immo.core.images import image_on_disk
 from immo.utils.errors import UserError
 from immo.utils.files import Record
 
 VERSION = 1
+_REPLY_FIELDS = [name for name in Reply.__dataclass_fields__ if name != "image"]
 
 
 def problem_to_json(problem: Problem, folder: Path) -> Record:
@@ -17,12 +18,12 @@ def problem_to_json(problem: Problem, folder: Path) -> Record:
         "question": problem.question,
         "choices": list(problem.choices),
         "hint": problem.hint,
-        "image": _image_to_json(problem.image, folder),
+        "image": image_to_json(problem.image, folder),
     }
 
 
 def problem_from_json(record: Record, folder: Path) -> Problem:
-    image = _image_from_json(record.get("image"), folder)
+    image = image_from_json(record.get("image"), folder)
     return Problem(record["question"], tuple(record.get("choices") or ()), record.get("hint") or "", image)
 
 
@@ -34,8 +35,9 @@ def episode_to_json(episode: Episode, folder: Path) -> Record:
         same_image = turn.call.image == episode.problem.image
         turns.append(
             asdict(replace(turn.call, image=None))
-            | {"image": problem["image"] if same_image else _image_to_json(turn.call.image, folder)}
-            | asdict(replace(turn.reply, tokens=None))
+            | {"image": problem["image"] if same_image else image_to_json(turn.call.image, folder)}
+            | {name: getattr(turn.reply, name) for name in _REPLY_FIELDS}
+            | {"reply_image": image_to_json(turn.reply.image, folder)}
             | {"tokens": _tokens_to_json(turn.reply.tokens), "replayed": turn.replayed}
         )
     return {
@@ -62,11 +64,13 @@ def _turn_from_json(record: Record, folder: Path) -> Turn:
     call: dict[str, Any] = {name: record[name] for name in Call.__dataclass_fields__ if name in record}
     call |= {
         "messages": tuple(Message(**message) for message in record["messages"]),
-        "image": _image_from_json(record["image"], folder),
+        "image": image_from_json(record["image"], folder),
         "choices": tuple(record["choices"]),
         "stop": tuple(record["stop"]),
+        "tools": tuple(ToolSchema(**tool) for tool in record.get("tools", ())),
     }
-    reply: dict[str, Any] = {name: record[name] for name in Reply.__dataclass_fields__ if name in record}
+    reply: dict[str, Any] = {name: record[name] for name in _REPLY_FIELDS if name in record}
+    reply["image"] = image_from_json(record.get("reply_image"), folder)
     if tokens := record["tokens"]:
         sequences = (tuple(tokens[name]) for name in ("prompt_ids", "reply_ids", "logprobs"))
         reply["tokens"] = Tokens(*sequences, allowed=tuple(map(tuple, tokens["allowed"])))  # type: ignore[misc]
@@ -77,7 +81,7 @@ def _tokens_to_json(tokens: Tokens | None) -> Record | None:
     return {name: getattr(tokens, name) for name in Tokens.__dataclass_fields__} if tokens else None
 
 
-def _image_to_json(image: ImageRef | None, folder: Path) -> str | None:
+def image_to_json(image: ImageRef | None, folder: Path) -> str | None:
     if image is None:
         return None
     try:
@@ -87,5 +91,5 @@ def _image_to_json(image: ImageRef | None, folder: Path) -> str | None:
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 
-def _image_from_json(path: str | None, folder: Path) -> ImageRef | None:
+def image_from_json(path: str | None, folder: Path) -> ImageRef | None:
     return ImageRef(str(folder / path)) if path else None

@@ -6,17 +6,21 @@ import itertools
 import json
 import random
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from immo.core.episode import Agent, Call, Choose, Episode, Problem, Reply, Turn
+from immo.core.tool_calls import ERROR, RESULT, as_plain, find_call
 from immo.runtime.loop import idle_stopping_loop, run_until_idle
 from immo.runtime.society import Society
+from immo.runtime.tool import Tool, ToolLimits, ToolRunner
 from immo.utils.errors import UserError
 from immo.utils.seeding import derive_seed
 
 Script = Callable[[Call], Reply | None]
+# Counted beside the roles' calls, under a name that no role can have.
+_TOOL_CALLS = ""
 
 
 class Members(Protocol):
@@ -45,13 +49,16 @@ class Job:
     script: Script | None = None
     on_error: Callable[[Exception], None] = lambda _: None
     on_turn: Callable[[Turn], None] | None = None
+    tool_limits: ToolLimits = field(default_factory=ToolLimits)
 
 
 @dataclass(slots=True)
 class _Waiting:
     run: "_SocietyRun"
     call: Call
-    reply: asyncio.Future[str]
+    reply: asyncio.Future[Any]
+    """Gets a member's text, or a tool's whole `Reply`."""
+    tools: ToolRunner | None = None
 
 
 @dataclass(slots=True)
@@ -97,7 +104,29 @@ class _SocietyRun:
         return sum(reply.prompt_tokens + reply.reply_tokens for reply in own)
 
     def speak(self, call: Call) -> Awaitable[str]:
-        job, role, member = self.job, self.prefix + call.role, self._member(call)
+        return self._wait_for(call, self._member(call))
+
+    def may_call_tools(self) -> bool:
+        return self.calls_by_role[_TOOL_CALLS] < self.job.tool_limits.max_calls
+
+    async def run_tool(self, call: Call, tools: Sequence[Tool]) -> Reply:
+        """The turn's role is the caller's with `/tool` added, and its member is `tool:NAME`."""
+        if not self.may_call_tools():  # Roles that act at the same time may all have found one left.
+            return Reply(f"{ERROR}no calls are left.")
+        self.calls_by_role[_TOOL_CALLS] += 1
+        asked = find_call(call.messages[-1].text, [tool.schema for tool in tools])
+        tool = next((tool for tool in tools if asked and tool.schema.name == asked.name), None)
+        image = call.image if tool and tool.image_parameters else None
+        call = replace(call, role=f"{call.role}/{RESULT}", image=image)
+        member, runner = (
+            f"tool:{tool.schema.name if tool else 'unknown'}",
+            ToolRunner(tuple(tools), self.job.tool_limits),
+        )
+        result: Reply = await self._wait_for(call, member, runner)
+        return result
+
+    def _wait_for(self, call: Call, member: str, tools: ToolRunner | None = None) -> Awaitable[Any]:
+        job, role = self.job, self.prefix + call.role
         key = f"{role}#{self.calls_by_role[role]}"
         self.calls_by_role[role] += 1
         call = replace(
@@ -110,7 +139,7 @@ class _SocietyRun:
             seed=derive_seed(job.seed, job.id, job.rollout, key),
             keep=job.problem.question,
         )
-        waiting = _Waiting(self, call, self.runtime._loop.create_future())
+        waiting = _Waiting(self, call, self.runtime._loop.create_future(), tools)
         self.runtime._waiting.append(waiting)
         return waiting.reply
 
@@ -170,10 +199,13 @@ class Runtime:
         """Answer every waiting call, run on until all wait again, and return the episodes that ended."""
         run_until_idle(self._loop)
         batches: dict[str, list[_Waiting]] = defaultdict(list)
+        tool_batches: dict[ToolRunner, list[_Waiting]] = defaultdict(list)
         for waiting in self._take_waiting():
-            batches[waiting.call.member].append(waiting)
+            (tool_batches[waiting.tools] if waiting.tools else batches[waiting.call.member]).append(waiting)
         for name in sorted(batches):
             self._serve(self.members[name], batches[name])
+        for tools, batch in tool_batches.items():
+            self._serve(tools, batch)
         run_until_idle(self._loop)
         finished, self._finished = self._finished, []
         self.live -= len(finished)
@@ -240,7 +272,7 @@ class Runtime:
         run = replace(
             outer, society=society, prefix=f"{call.role}/", depth=outer.depth + 1, member_by_role={}
         )
-        problem = Problem(call.messages[-1].text, call.choices, image=call.image)
+        problem = Problem(as_plain(call).messages[-1].text, call.choices, image=call.image)
         try:
             if run.depth > self._MAX_NESTING:
                 raise UserError(f"The member {call.member} contains itself. Give it a cast of its own.")
@@ -261,4 +293,4 @@ def _deliver(waiting: _Waiting, result: Reply | Exception, replayed: bool = Fals
         waiting.reply.exception()  # Marks it as seen, in case the episode has failed by then.
     else:
         waiting.run.record(Turn(waiting.call, result, replayed))
-        waiting.reply.set_result(result.text)
+        waiting.reply.set_result(result if waiting.tools else result.text)

@@ -1,8 +1,20 @@
 from pydantic import NonNegativeInt
 
+from immo.agents.tools import Tools
 from immo.core.episode import Message, Problem
 from immo.runtime import Role
-from immo.societies.prompting import ONE_LINE, ONE_QUESTION, READY, can_be_lettered, decide, describe, state
+from immo.societies.prompting import (
+    ACT,
+    CONCLUDE,
+    DESCRIBE,
+    ONE_LINE,
+    ONE_QUESTION,
+    READY,
+    can_be_lettered,
+    decide,
+    describe,
+    state,
+)
 
 INSTRUCTIONS = (
     "You solve problems about a picture that you cannot see. "
@@ -12,7 +24,6 @@ MAY_STOP = f'Once you know enough, say "{READY}" in place of a question.'
 ASK = "Ask the observer."
 ASK_ANOTHER = "Ask a different question, about another thing in the picture."
 ASK_OUTRIGHT = "Now ask the problem's own question."
-CONCLUDE = "Now solve the problem."
 
 # Small untuned models restate the task when told to ask. Shown how, they ask; told to, they vary it.
 EXAMPLES = (
@@ -44,10 +55,13 @@ async def monologue(
     letters: bool = False,
     instructions: str = INSTRUCTIONS,
     examples: bool = True,
+    caption_prompt: str = DESCRIBE,
+    tools: Tools = (),
 ) -> str:
     """A Reasoner that cannot see the picture questions an Observer about it, then answers.
 
     outright: the Reasoner is told to end on the problem's own question, and prep writes dialogues that do.
+    tools: the Reasoner may call them before it answers; if one takes the picture, before each question too.
     """
     letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
@@ -55,19 +69,31 @@ async def monologue(
     if examples:
         messages += _worked_examples(letters, outright)
 
-    latest = state(problem, letters=letters)
+    latest, picture = state(problem, letters=letters), problem.image
+    reasoner = reasoner.with_tools(tools) if tools else reasoner
     if problem.image:
-        latest = state(problem, caption=await describe(observer, problem.image), letters=letters)
+        caption = await describe(observer, problem.image, caption_prompt)
+        latest = state(problem, caption=caption, letters=letters)
         for turn in range(turns):
+            if any(tool.image_parameters for tool in tools):
+                used = await reasoner.use_tools(
+                    [*messages, Message("user", f"{latest}\n{ACT}")], problem.image
+                )
+                messages, latest, picture = used.messages, "", used.image or problem.image
             cue = ASK_ANOTHER if turn and examples else ASK
             cue = ASK_OUTRIGHT if outright and turn + 1 == turns else cue
-            messages.append(Message("user", f"{latest}\n{cue}"))
+            messages.append(Message("user", f"{latest}\n{cue}".lstrip("\n")))
             question = await reasoner(messages, kind="ask", start="Question:", stop=ONE_QUESTION)
             messages.append(Message("assistant", f"Question: {question}"))
             if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
                 latest = ""
                 break
-            latest = f"Observer: {await observer(question, image=problem.image, stop=ONE_LINE)}"
+            latest = f"Observer: {await observer(question, image=picture, stop=ONE_LINE)}"
+    if not all(tool.image_parameters for tool in tools):
+        used = await reasoner.use_tools(
+            [*messages, Message("user", f"{latest}\n{ACT}".lstrip())], problem.image
+        )
+        messages, latest = used.messages, ""
     messages.append(Message("user", f"{latest}\n{CONCLUDE}".lstrip()))
     return await decide(reasoner, messages, problem, letters=letters)
 

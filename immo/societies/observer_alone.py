@@ -1,11 +1,37 @@
-from immo.core.episode import Problem
+from pydantic import NonNegativeInt
+
+from immo.agents.tools import Tools
+from immo.core.episode import Message, Problem
 from immo.runtime import Role
-from immo.societies.prompting import can_be_lettered, decide, state
+from immo.societies.prompting import ACT, CONCLUDE, can_be_lettered, decide, state
+
+SOLVE = "Work it out step by step."
+FINAL = "Give only the final answer."
 
 
-async def observer_alone(problem: Problem, observer: Role, *, letters: bool = False) -> str:
-    """Baseline: the Observer sees the picture and the whole problem, and answers by itself."""
+async def observer_alone(
+    problem: Problem,
+    observer: Role,
+    *,
+    letters: bool = False,
+    solution_tokens: NonNegativeInt = 0,
+    tools: Tools = (),
+) -> str:
+    """Baseline: the Observer sees the picture and the whole problem, and answers by itself.
+
+    solution_tokens: first it writes a worked solution of at most this length, which SFT takes from a rationale.
+    tools: it may call them before it answers.
+    """
     letters = letters and can_be_lettered(problem)
-    prompt = state(problem, letters=letters) + ("\nAnswer with the letter." if letters else "")
-    start = "Answer:" if letters else ""
-    return await decide(observer, prompt, problem, letters=letters, image=problem.image, start=start)
+    messages, cue, picture = list[Message](), state(problem, letters=letters), problem.image
+    observer = observer.with_tools(tools)
+    if solution_tokens:
+        messages.append(Message("user", f"{cue}\n{SOLVE}"))
+        solution = await observer(messages, image=picture, kind="solve", max_tokens=solution_tokens)
+        messages, cue = [*messages, Message("assistant", solution)], FINAL
+    if tools:
+        used = await observer.use_tools([*messages, Message("user", f"{cue}\n{ACT}")], picture, sees=True)
+        messages, cue, picture = used.messages, CONCLUDE, used.image or picture
+    start = "Answer:" if letters or messages else ""
+    messages.append(Message("user", cue + "\nAnswer with the letter." * letters))
+    return await decide(observer, messages, problem, letters=letters, image=picture, start=start)

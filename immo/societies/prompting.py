@@ -8,6 +8,8 @@ from immo.runtime import Role
 
 DESCRIBE = "Describe the picture in one sentence."
 READY = "Ready."
+ACT = f"Call a tool, or say: {READY}"
+CONCLUDE = "Now solve the problem."
 ONE_LINE = ("\n",)
 ONE_QUESTION = ("?", "\n")
 

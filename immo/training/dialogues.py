@@ -9,11 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from immo.config.base import Settings
-from immo.core.episode import Call, Problem, Reply, Turn
+from immo.core.episode import Call, ImageRef, Problem, Reply, Turn
+from immo.core.tool_calls import RESULT
 from immo.ensemble import Ensemble
 from immo.runs.transcripts import problem_from_json, problem_to_json
 from immo.tasks.records import read_records
 from immo.training.jobs import scripted_job
+from immo.training.writer import as_offered
 from immo.utils.errors import UserError
 from immo.utils.files import Record, check_version
 from immo.utils.terminal import say
@@ -30,6 +32,8 @@ class Line(Settings):
     text: str
     learn: bool = True
     """False for a reply that is context only, such as an untuned Observer's caption."""
+    image: str | None = None
+    """A picture that a tool made. In a file, the path is relative to that file."""
 
 
 class _Stored(Settings):
@@ -59,7 +63,7 @@ class Dialogue:
             **problem_to_json(self.problem, folder),
             "teacher": self.teacher,
             "society": self.society,
-            "turns": [line.model_dump() for line in self.lines],
+            "turns": [line.model_dump(exclude_none=True) for line in self.lines],
         }
 
 
@@ -74,9 +78,15 @@ def read_dialogues(path: Path) -> list[Dialogue]:
             continue
         fields: dict[str, Any] = stored.model_dump(exclude={"turns"})
         problem = problem_from_json(fields | {"image": (stored.image or "").replace("\\", "/")}, path.parent)
-        if problem.image and not Path(problem.image.source).is_file():
-            faults.append(f"{where}: there is no image {problem.image.source}")
-        dialogues.append(Dialogue(stored.id or where, problem, stored.turns, stored.teacher, stored.society))
+        lines = tuple(
+            line.model_copy(update={"image": str(path.parent / line.image)}) if line.image else line
+            for line in stored.turns
+        )
+        images = [problem.image and problem.image.source, *(line.image for line in lines)]
+        faults += [
+            f"{where}: there is no image {image}" for image in images if image and not Path(image).is_file()
+        ]
+        dialogues.append(Dialogue(stored.id or where, problem, lines, stored.teacher, stored.society))
     if faults:
         raise UserError("\n  ".join([f"{path} has {len(faults)} fault(s):", *faults[:_FAULTS_SHOWN]]))
     return dialogues
@@ -111,14 +121,13 @@ class _Reader:
         for line in dialogue.lines:
             self._lines[line.role, line.kind].append(line)
 
-    def __call__(self, call: Call) -> Reply:
+    def __call__(self, call: Call) -> Reply | None:
         if not self._lines[call.role, call.kind]:
+            if call.kind == RESULT:  # A dialogue may leave results out, and the tool then runs.
+                return None
             raise LookupError(f"no further {call.kind!r} turn of {call.role!r}")
         line = self._lines[call.role, call.kind].popleft()
-        if line.learn:
+        if line.learn and call.kind != RESULT:
             self.learnt.add(call.key)
-        choices = self.dialogue.problem.choices
-        by_letter = call.kind == "answer" and len(call.choices) == len(choices) and call.choices != choices
-        if by_letter and line.text in choices and line.text not in call.choices:
-            return Reply(call.choices[choices.index(line.text)])
-        return Reply(line.text)
+        text = as_offered(line.text, call, self.dialogue.problem.choices)
+        return Reply(text, image=ImageRef(line.image) if line.image else None)

@@ -54,6 +54,8 @@ class LessonScript:
             found = [(call.messages[-1].text.rfind(question), answer) for question, answer in exchanges]
             at, answer = max(found, default=(-1, ""))
             return answer if at >= 0 else None
+        if call.kind == "solve":
+            return next(iter(self._example.rationales), None)
         if call.kind == "summary":
             return " ".join(answer for _, answer in exchanges) or None
         if call.kind == "answer" and not call.choices:

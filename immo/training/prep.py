@@ -11,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from immo.core.episode import Episode, Problem
+from immo.core.tool_calls import RESULT
 from immo.ensemble import Ensemble
+from immo.runs.transcripts import image_to_json
 from immo.runtime import Society
 from immo.tasks import Example, judge, load_for_training
 from immo.tasks.splits import sample
@@ -20,9 +22,11 @@ from immo.training.jobs import sampled_job, scripted_job
 from immo.training.lessons import Lesson, LessonScript, lesson_by_rules
 from immo.training.stage import Stage
 from immo.training.teacher import Rejected, briefing, read_exchanges, write_dialogue
+from immo.training.writer import Writer, fault_in, script_by
 from immo.utils import processes
 from immo.utils.errors import UserError
 from immo.utils.files import Record, append_lines, read_lines
+from immo.utils.plugins import load_function, names_a_file
 from immo.utils.seeding import derive_seed
 from immo.utils.terminal import progress, say
 
@@ -33,10 +37,11 @@ def prepare(stage: Stage) -> Record:
     config, run = stage.config, stage.run
     task, _ = load_for_training(config.prep.task, config.data)
     examples = sample(task.examples, config.prep.limit, config.seed)
-    stage.begin(task)
     preparation = _Preparation(stage)
-    taught = [] if config.prep.teacher == RULES else [e for e in examples if e.rationales and e.problem.image]
-    if taught and preparation.teacher_turns:
+    stage.begin(task, inputs=[Path(config.prep.teacher.rpartition(":")[0])])
+    by_model = config.prep.teacher != RULES and not preparation.writer
+    taught = [e for e in examples if e.rationales and e.problem.image]
+    if by_model and taught and preparation.teacher_turns:
         stage.announce([config.prep.teacher])
         preparation.teach(taught)
         processes.gather(None)  # No rank reads the lessons before the first has written them.
@@ -59,6 +64,8 @@ class _Preparation:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._ensemble, self._settings = stage, stage.ensemble, stage.config.prep
         self._lessons_file, self._seed = stage.run.path / "lessons.jsonl", stage.config.seed
+        teacher = stage.ensemble.setup.require_trusted(self._settings.teacher)
+        self.writer = load_function(teacher) if names_a_file(teacher) else None
         society = stage.ensemble.society().settings
         self._may_stop = bool(society.get("early_answer"))
         self._outright = bool(society.get("outright") and self._settings.turns)
@@ -154,6 +161,9 @@ class _Preparation:
                     yield record | {"exchanges": exchanges, "rejected": None}
 
     def _dialogues(self, examples: Sequence[Example], lessons: dict[str, Record]) -> Iterator[Record]:
+        if self.writer:
+            yield from self._written(self.writer, examples)
+            return
         taught: dict[str, tuple[Example, Lesson, str]] = {}
         untaught = []
         for example in examples:
@@ -195,6 +205,25 @@ class _Preparation:
             elif not episode.id.endswith(DIRECT):  # Not every society can do without an image.
                 yield _refusal(episode.id, f"the society failed ({episode.error})")
 
+    def _written(self, writer: Writer, examples: Sequence[Example]) -> Iterator[Record]:
+        society, by_id, jobs = self._ensemble.society(), {example.id: example for example in examples}, []
+        for example in examples:
+            if script := script_by(writer, example):
+                jobs.append(scripted_job(self._ensemble, society, example.problem, example.id, script))
+            else:
+                yield _refusal(example.id, "the writer gave none")
+        for episode in self._ensemble.play(jobs):
+            fault = (
+                f"the society failed ({episode.error})"
+                if episode.error
+                else fault_in(episode, by_id[episode.id])
+            )
+            yield (
+                _refusal(episode.id, fault)
+                if fault
+                else self._dialogue(episode, writer.__name__, sampled=False)
+            )
+
     def _sampled(self, examples: Sequence[Example]) -> Iterator[Record]:
         society, pending = self._ensemble.society(), {example.id: example for example in examples}
         reasons = {}
@@ -221,10 +250,11 @@ class _Preparation:
                 role=t.call.role,
                 kind=t.call.kind,
                 text=t.text,
-                learn=t.call.kind != "caption" if sampled else t.replayed,
+                learn=t.call.kind not in ("caption", RESULT) if sampled else t.replayed,
+                image=image_to_json(t.reply.image, self._stage.run.path),
             )
             for t in episode.turns
-            if not self._stage.config.members[t.member].society
+            if t.call.kind == RESULT or not self._stage.config.members[t.member].society
         )
         dialogue = Dialogue(episode.id, episode.problem, lines, teacher, self._stage.config.society)
         return dialogue.to_json(self._stage.run.path)
@@ -239,7 +269,9 @@ class _Preparation:
 
 
 def _speakers(ensemble: Ensemble, episode: Episode) -> str:
-    labels = dict.fromkeys(ensemble.config.members[turn.member].label for turn in episode.turns)
+    labels = dict.fromkeys(
+        ensemble.config.members[t.member].label for t in episode.turns if t.call.kind != RESULT
+    )
     return f"sampled from {' and '.join(labels)}"
 
 

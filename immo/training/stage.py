@@ -146,6 +146,7 @@ class Stage:
             "society": config.society,
             "societies": {society.name: config.societies.get(society.name, {})},
             "cast": config.cast,
+            "tools": config.tools.model_dump(exclude_defaults=True),
             "members": members,
             "data": {}
             if self.name == "sft"

@@ -1,0 +1,34 @@
+"""The built-in tools, and tools as a society's setting."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from immo.agents.tools.calculator import calculator
+from immo.agents.tools.zoom import zoom
+from immo.runtime import Tool
+from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import load_function, names_a_file
+
+__all__ = ["Tools", "calculator", "zoom"]
+
+_BUILT_IN = {"calculator": calculator, "zoom": zoom}
+
+
+def _find_tool(given: Any) -> Tool:
+    if callable(given) or isinstance(given, Tool):
+        return Tool.of(given)
+    if names_a_file(name := str(given)):
+        return Tool.of(load_function(name))
+    if name not in _BUILT_IN:
+        raise UserError(f"{unknown('tool', name, _BUILT_IN)} For your own, write file.py:function.")
+    return Tool.of(_BUILT_IN[name])
+
+
+def _find_tools(given: Any) -> tuple[Tool, ...]:
+    return tuple(map(_find_tool, given if isinstance(given, list | tuple) else [given] if given else []))
+
+
+Tools = Annotated[Sequence[Tool], PlainValidator(_find_tools)]
+"""The type of a society's setting that takes built-in tools' names, `file.py:function`, or functions."""

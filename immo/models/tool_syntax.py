@@ -1,0 +1,63 @@
+"""A chat template's own syntax for tools."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from immo.core.episode import Message, ToolSchema
+from immo.core.tool_calls import ToolCall, as_chat, as_functions, call_entry, find_call
+from immo.models.families import Family
+
+_PROBE_TOOL = ToolSchema("zq", "qz_about", {"type": "object", "properties": {"x": {"type": "string"}}})
+_PROBE_CALL = ToolCall("zq", '{"x": "y"}')
+_ASKED = {"role": "user", "content": "a"}
+
+
+class ToolSyntax:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+
+    @cached_property
+    def usable(self) -> bool:
+        """Whether the template shows tools and results, and writes calls that can be read back."""
+        family, tools = self._family, [_PROBE_TOOL]
+        if (
+            family.settings.tool_format == "plain"
+            or family.chat_format != "template"
+            or family.vision_modules
+        ):
+            return False
+        asked, result = Message("user", "a"), Message("tool", "qz_result")
+        try:
+            shown = self.render([asked, Message("assistant", _PROBE_CALL.text), result, asked], tools)
+            written = self.written(_PROBE_CALL.text, tools) or ""
+        except (TemplateError, TypeError):
+            return False
+        return (
+            _PROBE_TOOL.description in shown
+            and result.text in shown
+            and find_call(written, tools) == _PROBE_CALL
+        )
+
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
+        return self._apply(as_chat(messages, tools), tools, add_generation_prompt=True)
+
+    def written(self, reply: str, tools: Sequence[ToolSchema]) -> str | None:
+        """The reply's call as the model would write it, without the end token. None if it holds no call."""
+        if not (entry := call_entry(reply, tools)):
+            return None
+        before = self._apply([_ASKED], tools, add_generation_prompt=True)
+        whole = self._apply([_ASKED, entry], tools, add_generation_prompt=False)
+        end = self._family.tokenizer.convert_ids_to_tokens(self._family.end_id)
+        return whole.removeprefix(before).partition(end)[0] if whole.startswith(before) else None
+
+    def _apply(
+        self, chat: list[dict[str, Any]], tools: Sequence[ToolSchema], add_generation_prompt: bool
+    ) -> str:
+        return str(
+            self._family.tokenizer.apply_chat_template(
+                chat, tools=as_functions(tools), tokenize=False, add_generation_prompt=add_generation_prompt
+            )
+        )

@@ -1,0 +1,60 @@
+"""A function of the user's that writes dialogues, in place of a teacher model."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from immo.core.episode import Call, Episode, Reply
+from immo.core.tool_calls import ERROR, RESULT
+from immo.tasks import Example, judge
+from immo.utils.errors import UserError
+
+Writer = Callable[[Example], Iterable[tuple[str, str]] | None]
+_REPLIES = TypeAdapter(list[tuple[str, str]])
+
+
+class WrittenScript:
+    """Serves the writer's replies of each kind in order. Tools really run, and members say the rest."""
+
+    def __init__(self, replies: Iterable[tuple[str, str]], choices: tuple[str, ...]) -> None:
+        self._choices = choices
+        self._replies: dict[str, deque[str]] = defaultdict(deque)
+        for kind, text in replies:
+            self._replies[kind].append(text)
+
+    def __call__(self, call: Call) -> Reply | None:
+        if call.kind == RESULT or not self._replies[call.kind]:
+            return None
+        return Reply(as_offered(self._replies[call.kind].popleft(), call, self._choices))
+
+
+def as_offered(text: str, call: Call, choices: tuple[str, ...]) -> str:
+    """A choice's text becomes its letter, where the call asks for an answer by letter."""
+    by_letter = call.kind == "answer" and len(call.choices) == len(choices) and text not in call.choices
+    return call.choices[choices.index(text)] if by_letter and text in choices else text
+
+
+def script_by(writer: Writer, example: Example) -> WrittenScript | None:
+    try:
+        written: Any = writer(example)
+        replies = _REPLIES.validate_python(written or [])
+    except ValidationError as error:
+        raise UserError(
+            f"{writer.__name__} must give (kind, text) pairs of strings, or None. "
+            f"For problem {example.id}: {error.errors()[0]['msg']}."
+        ) from error
+    except Exception as error:
+        raise UserError(f"{writer.__name__} failed on problem {example.id}: {error!r}") from error
+    return WrittenScript(replies, example.problem.choices) if replies else None
+
+
+def fault_in(episode: Episode, example: Example) -> str | None:
+    """Why a written dialogue is not kept. An open answer must be what the last call gave, if there is one."""
+    results = [turn for turn in episode.turns if turn.call.kind == RESULT and not turn.reply.image]
+    if any(turn.text.startswith(ERROR) for turn in results):
+        return "a tool call failed"
+    if results and not example.problem.choices and not judge(example, results[-1].text).correct:
+        return "the calls do not give the answer"
+    return None if judge(example, episode.answer).correct else "ended wrong"
