@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from immo.core.episode import Call, Message, ToolSchema
@@ -36,10 +36,8 @@ class ToolCall:
     name: str
     arguments: str
     closed: bool = True
-
-    @property
-    def text(self) -> str:
-        return f"{self.name}({self.arguments}" + ")" * self.closed
+    end: int = field(default=0, compare=False)
+    """Where the call ends in the reply. What follows is dropped: it is often a made-up result."""
 
 
 def find_call(reply: str, tools: Sequence[ToolSchema]) -> ToolCall | None:
@@ -48,12 +46,12 @@ def find_call(reply: str, tools: Sequence[ToolSchema]) -> ToolCall | None:
         with suppress(ValueError, RecursionError):
             found = json.JSONDecoder().raw_decode(reply, start.start())[0]
             if isinstance(arguments := found.get("arguments", found.get("parameters")), dict):
-                return ToolCall(str(found["name"]), json.dumps(arguments, ensure_ascii=False))
+                return ToolCall(str(found["name"]), json.dumps(arguments, ensure_ascii=False), end=len(reply))
     names = [tool.name for tool in tools]
     for line in _PLAIN_CALL.finditer(reply):
         if line["rest"].startswith("{") or difflib.get_close_matches(line["name"].lower(), names, cutoff=0.6):
             arguments, bracket, after = line["rest"].rpartition(")")
-            return ToolCall(line["name"], arguments if bracket else after, closed=bool(bracket))
+            return ToolCall(line["name"], arguments if bracket else after, bool(bracket), line.end())
     return None
 
 

@@ -12,6 +12,7 @@ from immo.models.families import Family
 
 _PROBE_TOOL = ToolSchema("zq", "qz_about", {"type": "object", "properties": {"x": {"type": "string"}}})
 _PROBE_CALL = ToolCall("zq", '{"x": "y"}')
+_PROBE_REPLY = "zq(y)"
 _ASKED = {"role": "user", "content": "a"}
 
 
@@ -31,8 +32,8 @@ class ToolSyntax:
             return False
         asked, result = Message("user", "a"), Message("tool", "qz_result")
         try:
-            shown = self.render([asked, Message("assistant", _PROBE_CALL.text), result, asked], tools)
-            written = self.written(_PROBE_CALL.text, tools) or ""
+            shown = self.render([asked, Message("assistant", _PROBE_REPLY), result, asked], tools)
+            written = self.written(_PROBE_REPLY, tools) or ""
         except (TemplateError, TypeError):
             return False
         return (

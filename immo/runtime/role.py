@@ -124,7 +124,7 @@ class Role:
             shown = (made or picture) if sees else None
             reply = await self(messages, kind=ACT, image=shown, max_tokens=max_tokens or _ACT_TOKENS)
             call = find_call(reply, [tool.schema for tool in self._tools])
-            messages.append(Message("assistant", call.text if call else reply))
+            messages.append(Message("assistant", reply[: call.end] if call else reply))
             if not call:
                 break
             asked = Call((Message("user", reply),), role=self.path, kind=RESULT, image=picture)

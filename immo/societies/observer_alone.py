@@ -19,7 +19,7 @@ async def observer_alone(
 ) -> str:
     """Baseline: the Observer sees the picture and the whole problem, and answers by itself.
 
-    solution_tokens: first it writes a worked solution of at most this length, which SFT takes from a rationale.
+    solution_tokens: first it writes a worked solution of at most this length. SFT teaches it a rationale.
     tools: it may call them before it answers.
     """
     letters = letters and can_be_lettered(problem)

@@ -1,0 +1,49 @@
+# The Observer copies the table out; the Reasoner picks the numbers and calls a calculator.
+# Run it from the repository's root, where the path of the dialogue writer starts.
+members:
+  reasoner:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    lora: &every_layer {targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
+    max_new_tokens: 16
+  observer:
+    model: HuggingFaceTB/SmolVLM-256M-Instruct
+    lora: *every_layer
+    max_new_tokens: 256
+
+societies:
+  monologue:
+    turns: 0
+    instructions: ""
+    examples: false
+    caption_prompt: Copy out the table.
+    tools: [calculator]
+
+tools: {max_calls: 1}
+
+prep:
+  task: tabmwp
+  teacher: examples/tabmwp/dialogues.py:write
+  width: 64
+
+sft:
+  members: [reasoner, observer]
+  learning_rate: {reasoner: 1.0e-3, observer: 5.0e-4}
+  epochs: {reasoner: 2, observer: 1}
+  batch_size: 4
+  held_out: 0.02
+  micro_batch_tokens: 1024
+
+ppo:
+  task: tabmwp
+  members: [reasoner]
+  epochs: 1
+  advantage: group
+  learning_rate: 1.0e-4
+  batch_size: 16
+  num_ppo_epochs: 1
+  num_mini_batches: 2
+  micro_batch_tokens: 1024
+  validation_size: 150
+
+eval:
+  width: 64
