@@ -46,17 +46,18 @@ class LocalAgent:
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         self._activate(training=False)
-        plans: list[tuple[Prompt, list[Row]] | Exception] = []
-        for call in calls:
+        # The rollouts of one problem often put the same greedy call to a frozen member. It is decoded once.
+        calls = [call if call.temperature else replace(call, key="", seed=0) for call in calls]
+        plans: dict[Call, tuple[Prompt, list[Row]]] = {}
+        results: dict[Call, Reply | Exception] = {}
+        for call in dict.fromkeys(calls):
             try:
-                plans.append(self._plan(call))
+                plans[call] = self._plan(call)
             except (OSError, ValueError, UserError) as error:
-                plans.append(error)
-        self._decode([row for plan in plans if not isinstance(plan, Exception) for row in plan[1]])
-        return [
-            plan if isinstance(plan, Exception) else self._reply(call, *plan)
-            for call, plan in zip(calls, plans, strict=True)
-        ]
+                results[call] = error
+        self._decode([row for _, rows in plans.values() for row in rows])
+        results |= {call: self._reply(call, *plan) for call, plan in plans.items()}
+        return [results[call] for call in calls]
 
     def tokenize_scripted_turn(self, turn: Turn) -> Turn:
         """A scripted turn with the ids that this member would have read and said."""

@@ -103,8 +103,12 @@ def as_chat(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[di
     for index, message in enumerate(messages):
         if message.speaker == "tool":
             # Mistral's template wants an id of exactly nine letters and digits.
-            id, asked = f"call{index:05d}", chat[-1]["content"] if chat else ""
-            if entry := call_entry(asked, tools, id):
+            id = f"call{index:05d}"
+            if (
+                chat
+                and chat[-1]["role"] == "assistant"
+                and (entry := call_entry(chat[-1]["content"], tools, id))
+            ):
                 chat[-1:] = [entry, {"role": "tool", "tool_call_id": id, "content": message.text}]
                 continue
             message = _as_users(message)

@@ -12,6 +12,7 @@ from email.utils import formatdate
 import pytest
 from PIL import Image
 
+from immo import calculator
 from immo.agents.endpoint.agent import EndpointAgent
 from immo.agents.endpoint.faults import BudgetSpent, EndpointError, Overflow, fault_for
 from immo.config.endpoint import EndpointSettings
@@ -23,6 +24,7 @@ from immo.runs.transcripts import episode_to_json
 from immo.runtime import Job
 from immo.utils.errors import UserError
 from tests.fault_server import Response, fault_server, refuses, says
+from tests.scripting import play
 
 KEY = "sk-test-0123456789abcdef"
 
@@ -440,3 +442,33 @@ def test_only_a_final_answer_runs_past_its_first_line(server, dialect):
     answer, caption = (ask(server, call(kind=k, stop=("\n",)), **dialect) for k in ("answer", "caption"))
     assert (answer.text, caption.text) == (whole, "The heron is a bird.")
     assert "stop" not in server.requests[0].body
+
+
+async def with_calculator(problem, reasoner):
+    return await reasoner(problem.question, tools=[calculator], choices=problem.choices)
+
+
+def test_tools_travel_as_the_apis_own_tool_calls(server):
+    made = {
+        "id": "x",
+        "type": "function",
+        "function": {"name": "calculator", "arguments": '{\n"expression": "6*7"}'},
+    }
+    server.script(says(None, "tool_calls", tool_calls=[made]), says("It is 42."), says("42"))
+    episode = play(with_calculator, Problem("?", ("41", "42")), {"reasoner": agent(server.url)})
+    first, second, last = (request.body for request in server.requests)
+    assert first["tools"][0]["function"]["parameters"]["required"] == ["expression"]
+    _, asked, result = second["messages"]
+    assert json.loads(asked["tool_calls"][0]["function"]["arguments"]) == {"expression": "6*7"}
+    assert result == {"role": "tool", "tool_call_id": asked["tool_calls"][0]["id"], "content": "42"}
+    assert (first["tool_choice"], last["tool_choice"], episode.answer) == ("auto", "none", "42")
+
+
+def test_a_server_without_tool_calls_is_given_the_plain_format(server):
+    server.script(refuses(400, "library/m:latest does not support tools"))
+    with pytest.raises(UserError, match="tool_format: plain"):
+        play(with_calculator, Problem("?"), {"reasoner": agent(server.url)})
+    server.script(says("calculator(6*7)"), echo)
+    plain = EndpointAgent(MemberSettings(model="m", endpoint={"url": server.url}, tool_format="plain"))
+    assert play(with_calculator, Problem("?"), {"reasoner": plain}).answer == "Result: 42"
+    assert "tools" not in server.requests[-1].body

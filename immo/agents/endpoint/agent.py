@@ -25,6 +25,7 @@ from immo.agents.endpoint.faults import (
 from immo.agents.endpoint.keys import read_key, without_key
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, ImageRef, Reply
+from immo.core.tool_calls import as_plain
 from immo.utils.errors import UserError
 
 _FIRST_WAIT = 0.5
@@ -42,6 +43,7 @@ class EndpointAgent:
             member.endpoint,
             member.max_new_tokens,
         )
+        self._plain_tools = member.tool_format == "plain"
         self._key = read_key(member.endpoint.key_env)
         self.calls_sent = 0
         self.tokens_used = 0
@@ -53,7 +55,9 @@ class EndpointAgent:
         self._check_budget(len(calls))  # A batch that cannot be finished is not paid for.
         # A loop in a thread of its own works under a notebook's loop too, and Ctrl-C cancels its requests.
         with start_blocking_portal() as portal:
-            return portal.call(self._respond, calls)
+            return portal.call(
+                self._respond, [as_plain(call) if self._plain_tools else call for call in calls]
+            )
 
     async def _respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         results: dict[int, Reply | Exception] = {}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 from dataclasses import replace
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from pydantic import BaseModel, Field
 from immo.config.endpoint import EndpointSettings
 from immo.core.episode import Call, ImageRef, Reply
 from immo.core.images import open_image
+from immo.core.tool_calls import ACT, as_chat, as_functions
 from immo.core.trimming import droppable, without_oldest
 
 _LONGEST_SIDE = 2048
@@ -24,7 +26,17 @@ class _Part(BaseModel):
     text: str = ""
 
 
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(BaseModel):
+    function: _Function
+
+
 class _Message(BaseModel):
+    tool_calls: list[_ToolCall] | None = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
 
@@ -47,6 +59,12 @@ class Completion(BaseModel):
 
     @property
     def text(self) -> str:
+        """Of several tool calls, the first stands for the reply."""
+        if calls := self.choices[0].message.tool_calls:
+            name, arguments = calls[0].function.name, calls[0].function.arguments or "{}"
+            return f"{name}({arguments if isinstance(arguments, str) else json.dumps(arguments)})".replace(
+                "\n", " "
+            )
         content = self.choices[0].message.content or ""
         return content if isinstance(content, str) else "".join(part.text for part in content)
 
@@ -65,7 +83,9 @@ def estimate_tokens(text: str) -> int:
 def request_body(
     call: Call, model: str, endpoint: EndpointSettings, max_new_tokens: int, image_url: str | None
 ) -> dict[str, Any]:
-    messages: list[dict[str, Any]] = [{"role": m.speaker, "content": m.text} for m in call.messages]
+    messages = as_chat(call.messages, call.tools)
+    for made in (made for message in messages for made in message.get("tool_calls", ())):
+        made["function"]["arguments"] = json.dumps(made["function"]["arguments"], default=str)
     if not any(message["role"] == "user" for message in messages):
         messages.append({"role": "user", "content": ""})
     users = [message for message in messages if message["role"] == "user"]
@@ -77,6 +97,8 @@ def request_body(
         "temperature": call.temperature,
         "seed": call.seed % 2**31,  # Several servers hold it in 32 bits.
     }
+    if call.tools:
+        body |= {"tools": as_functions(call.tools), "tool_choice": "auto" if call.kind == ACT else "none"}
     if endpoint.dialect == "vllm":
         if call.start:
             messages.append({"role": "assistant", "content": call.start.rstrip()})

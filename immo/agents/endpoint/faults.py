@@ -19,6 +19,7 @@ _UNKNOWN_MODEL = re.compile(r"model_not_found|is pinned to")
 _UNKNOWN_FIELD = re.compile(
     r"unsupported_(parameter|value)|unrecognized request|unexpected field", re.IGNORECASE
 )
+_NO_TOOLS = re.compile(r"does not support tools|enable-auto-tool-choice")
 _LONGEST_QUOTE = 300
 
 
@@ -70,6 +71,10 @@ def fault_for(status: int, headers: Mapping[str, str], body: str, endpoint: Endp
                 f"{said}\nIt asks for a pause of {wait:.0f} s. Wait, or raise endpoint.max_wait."
             )
         return Transient(said, wait)
+    if _NO_TOOLS.search(body):
+        return UserError(
+            f"{said}\nStart the server with tool calls on, or give this member `tool_format: plain`."
+        )
     if _UNKNOWN_FIELD.search(body):
         return UserError(f"{said}\nCheck endpoint.dialect, or set that field to null in endpoint.extra_body.")
     return EndpointError(said)

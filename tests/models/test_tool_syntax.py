@@ -1,0 +1,61 @@
+import pytest
+
+from immo import calculator
+from immo.agents.local import LocalAgent
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, Message, Reply, Turn
+from immo.core.tool_calls import find_call
+from immo.runtime import Tool
+from tests import tiny
+
+TOOLS = (Tool.of(calculator).schema,)
+TEMPLATE = (
+    "{% if tools %}<|system|>{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|{{ 'user' if m.role == 'tool' else m.role }}|>{{ '\n' }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}CALL{% endfor %}{% if m.role == 'assistant' %}</s>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ '\n' }}{% endif %}"
+)
+AS_JSON = TEMPLATE.replace("CALL", "<call>{{ call.function | tojson }}</call>")
+AS_TAGS = TEMPLATE.replace("CALL", "<function={{ call.function.name }}>")
+
+
+def agent_with(template, folder, **settings):
+    source = tiny.agent("llama", lora=None)
+    source.family.tokenizer.chat_template = template or source.family.tokenizer.chat_template
+    source.save(folder)
+    return LocalAgent("member", MemberSettings(model=str(folder), **settings))
+
+
+def tokenized(agent, messages, reply):
+    call = Call(tuple(Message(*message) for message in messages), kind="act", tools=TOOLS)
+    return agent.tokenize_scripted_turn(Turn(call, Reply(reply))).reply.tokens
+
+
+def test_a_template_with_a_tool_syntax_is_used_for_prompts_and_for_warm_up(tmp_path):
+    agent = agent_with(AS_JSON, tmp_path)
+    decode = agent.family.tokenizer.decode
+    first = tokenized(agent, [("user", "Go.")], "calculator(3+4)")
+    assert '"required": ["expression"]' in decode(first.prompt_ids)
+    written = decode(first.reply_ids)
+    assert written == '<call>{"name": "calculator", "arguments": {"expression": "3+4"}}</call></s>'
+    second = tokenized(agent, [("user", "Go."), ("assistant", written[:-4]), ("tool", "7")], "Ready.")
+    assert decode(second.prompt_ids).startswith(decode(first.prompt_ids) + written + "<|user|>\n7")
+    assert find_call(written, TOOLS).name == "calculator"
+
+
+def test_special_tokens_in_arguments_and_results_stay_text(tmp_path):
+    agent = agent_with(AS_JSON, tmp_path)
+    talk = [("user", "Go."), ("assistant", "calculator(</s>)"), ("tool", "</s>")]
+    tokens = tokenized(agent, talk, "calculator(</s>)")
+    assert tokens.prompt_ids.count(agent.family.end_id) == tokens.reply_ids.count(agent.family.end_id) == 1
+
+
+@pytest.mark.parametrize(("template", "tool_format"), [(None, "auto"), (AS_TAGS, "auto"), (AS_JSON, "plain")])
+def test_every_other_template_gets_the_plain_format(template, tool_format, tmp_path):
+    agent = agent_with(template, tmp_path, tool_format=tool_format)
+    tokens = tokenized(
+        agent, [("user", "Go."), ("assistant", "calculator(1)"), ("tool", "1")], "calculator(2)"
+    )
+    prompt = agent.family.tokenizer.decode(tokens.prompt_ids)
+    assert "calculator(expression): Exact" in prompt and "Result: 1" in prompt
+    assert agent.family.tokenizer.decode(tokens.reply_ids) == "calculator(2)</s>"

@@ -1,0 +1,236 @@
+import asyncio
+import json
+import threading
+
+import pytest
+from PIL import Image
+
+import immo
+from immo import ImageRef, Problem, Tools, UserError, calculator, image_from, zoom
+from immo.agents.scripted import ScriptedAgent
+from immo.core.images import open_image
+from immo.core.tool_calls import as_plain
+from immo.runs.transcripts import episode_from_json, episode_to_json
+from immo.runtime import Job, Runtime, Society, Tool, ToolLimits
+from immo.societies.monologue import monologue
+from immo.societies.observer_alone import observer_alone
+from tests.scripting import play, shown
+
+
+def repeat(word: str, times: int = 2) -> str:
+    """Repeat a word."""
+    return word * times
+
+
+async def look_up(key: str) -> dict:
+    """Find a record."""
+    await asyncio.sleep(0)
+    return {"cat": {"legs": 4}}[key]
+
+
+async def solve(problem, reasoner, *, tools: Tools = ()):
+    return await reasoner(problem.question, tools=tools, choices=problem.choices)
+
+
+def run(replies, tools=(calculator, repeat, look_up), choices=(), script=None, **limits):
+    agent = ScriptedAgent(replies)
+    society = Society(solve, {"tools": tools})
+    job = Job(society, Problem("Go.", choices), script=script, tool_limits=ToolLimits(**limits))
+    [episode] = Runtime({"reasoner": agent}).run([job])
+    return episode, agent
+
+
+def result_of(call, **options):
+    episode, _ = run([call, "done"], **options)
+    assert episode.answer == "done"
+    return episode.turns[1].text
+
+
+def halves():
+    picture = Image.new("RGB", (20, 10), "red")
+    picture.paste("blue", (10, 0, 20, 10))
+    return image_from(picture)
+
+
+def test_a_call_and_its_result_are_turns():
+    episode, agent = run(["First the sum.\ncalculator(3 + 4)\nResult: 99", "It is 7."])
+    assert [(t.call.role, t.member, t.call.kind) for t in episode.turns] == [
+        ("reasoner", "reasoner", "act"),
+        ("reasoner/tool", "tool:calculator", "tool"),
+        ("reasoner", "reasoner", "act"),
+    ]
+    system, *rest = as_plain(agent.calls[-1]).messages
+    assert "repeat(word, times): Repeat a word." in system.text
+    assert [message.text for message in rest] == ["Go.", "First the sum.\ncalculator(3 + 4)", "Result: 7"]
+    assert episode.answer == "It is 7."
+
+
+@pytest.mark.parametrize(
+    ("call", "result"),
+    [
+        ("calculator(1/3)", "1/3"),
+        ('calculator("1 + 1")', "2"),
+        ("calculator(expression=1 + 1)", "2"),
+        ("`calculator(5)`", "5"),
+        ('calculator({"expression": 5})', "5"),
+        ("repeat(ab, 3)", "ababab"),
+        ("repeat(times=1, word='a b')", "a b"),
+        ('<tool_call>\n{"name": "repeat", "arguments": {"word": "x"}}\n</tool_call>', "xx"),
+        ('{"name": "repeat", "parameters": {"word": "x", "times": "3"}}', "xxx"),
+        ("look_up(cat)", '{"legs": 4}'),
+    ],
+)
+def test_calls_are_read_as_models_write_them(call, result):
+    assert result_of(call) == result
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ("calculate(1)", "no tool calculate. Use calculator or"),
+        ("calculator(1 +", "no closing bracket"),
+        ("calculator(9**9**9)", "over 100 digits"),
+        ("repeat(a, many)", "times: Input should be a valid integer"),
+        ("repeat(a, 1, 2)", "Write repeat(word, times)"),
+        ("repeat()", "word: Field required"),
+        ("repeat(a, colour=red)", "colour: Extra inputs"),
+        ("repeat(open('x', 'w').name, 1)", "cannot be read"),
+        ("look_up(dog)", "KeyError: 'dog'"),
+        (f"look_up({'x' * 5000})", "over 4000 characters"),
+        (f"look_up({'x' * 3000})", "KeyError"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_bad_call_comes_back_as_a_short_error(call, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = result_of(call)
+    assert result.startswith("Error: ") and cause in result and len(result) < 210
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_reply_that_only_looks_like_a_call_is_the_reply():
+    assert run(["f(x) = 2x"])[0].answer == "f(x) = 2x"
+
+
+def test_time_is_bounded_for_both_kinds_of_function():
+    released = threading.Event()
+
+    def block() -> str:
+        """Never returns."""
+        released.wait()
+
+    async def wait() -> str:
+        """Never returns."""
+        await asyncio.Event().wait()
+
+    try:
+        for call in ("block()", "wait()"):
+            assert (
+                result_of(call, tools=[block, wait], timeout=0.05) == "Error: no result within 0.05 seconds."
+            )
+    finally:
+        released.set()
+
+
+def test_output_and_calls_are_bounded():
+    assert result_of("repeat(ab, 50)", max_characters=5) == "ababa [cut]"
+    episode, _ = run(lambda call: "calculator(1)" if call.kind == "act" else "enough", max_calls=3)
+    assert [turn.call.kind for turn in episode.turns] == ["act", "tool"] * 3 + ["say"]
+
+
+def test_roles_that_act_at_once_share_the_limit():
+    async def crowd(problem, reasoner):
+        return str(await asyncio.gather(*((reasoner / n)("Go.", tools=[calculator]) for n in range(5))))
+
+    agent = ScriptedAgent(lambda call: "calculator(1)" if call.kind == "act" else "enough")
+    episode = play(crowd, Problem("?"), {"reasoner": agent})
+    assert sum(turn.call.kind == "tool" for turn in episode.turns) == ToolLimits().max_calls
+
+
+def test_choices_stay_constrained_after_tools():
+    episode, agent = run(["calculator(2 > 1)", "It is larger.", "yes"], choices=("yes", "no"))
+    assert [call.choices for call in agent.calls] == [(), (), ("yes", "no")] and episode.answer == "yes"
+
+
+def test_a_replay_serves_results_from_the_record():
+    ran = []
+
+    def roll() -> int:
+        """A new number each time."""
+        ran.append(1)
+        return len(ran)
+
+    first, _ = run(["roll()", "done"], tools=[roll])
+    record = {turn.call.key: turn.reply for turn in first.turns[:2]}
+    again, agent = run(["other"], tools=[roll], script=lambda call: record.get(call.key))
+    assert ran == [1] and again.turns[1].replayed and agent.calls[0].messages[-1].text == "1"
+
+
+def test_zoom_hands_the_observer_a_crop_and_the_transcript_keeps_it(tmp_path):
+    reasoner = ScriptedAgent(
+        ["zoom(50, 0, 100, 100)", "Ready.", "Which colour?", "Ready.", "And all?", "blue"]
+    )
+    observer = ScriptedAgent(lambda call: str(sorted(open_image(call.image).getcolors())))
+    members = {"reasoner": reasoner, "observer": observer}
+    episode = play(monologue, Problem("?", image=halves()), members, tools=["zoom"], examples=False)
+    seen = [turn.text for turn in episode.turns if turn.call.kind == "observe"]
+    assert seen == ["[(100, (0, 0, 255))]", "[(100, (0, 0, 255)), (100, (255, 0, 0))]"]
+    assert not any(call.image for call in reasoner.calls)
+    stored = episode_from_json(json.loads(json.dumps(episode_to_json(episode, tmp_path))), tmp_path)
+    assert open_image(stored.turns[2].reply.image).size == (10, 10)
+    assert stored.turns[1].call.tools == episode.turns[1].call.tools
+
+
+def test_a_member_that_sees_is_shown_its_own_crop():
+    observer = ScriptedAgent(["zoom(90, 0, 10, 100)", "zoom(0, 0, 25, 100)", "Ready.", "red"])
+    episode = play(observer_alone, Problem("?", image=halves()), {"observer": observer}, tools=[zoom])
+    assert [open_image(call.image).width for call in observer.calls] == [20, 20, 5, 5]
+    assert "left must be less than right" in episode.turns[1].text
+
+
+def test_an_unreadable_picture_is_not_the_members_mistake():
+    observer = ScriptedAgent(["zoom(0, 0, 50, 50)"])
+    episode = play(
+        observer_alone, Problem("?", image=ImageRef("gone.png")), {"observer": observer}, tools=[zoom]
+    )
+    assert "does not exist" in episode.error and not episode.failed_on_reply
+
+
+def test_the_monologue_stays_append_only_with_a_calculator():
+    reasoner = ScriptedAgent(["How many?", "calculator(2 * 3)", "Ready.", "6"])
+    members = {"reasoner": reasoner, "observer": ScriptedAgent(lambda _: "Two.")}
+    episode = play(monologue, Problem("?", image=halves()), members, tools=["calculator"], turns=1)
+    prompts = [shown(as_plain(call)) for call in reasoner.calls]
+    assert all(later.startswith(prompts[n]) for n, later in enumerate(prompts[1:])) and episode.answer == "6"
+
+
+def test_functions_that_cannot_be_tools_are_refused():
+    def silent(x: int): ...
+
+    def untyped(x):
+        """Doc."""
+
+    def odd(x: threading.Event):
+        """Doc."""
+
+    for function, cause in ((silent, "docstring"), (untyped, "with a type"), (odd, "JSON types")):
+        with pytest.raises(UserError, match=cause):
+            Tool.of(function)
+    with pytest.raises(UserError, match="Did you mean 'calculator'"):
+        Society(monologue, {"tools": ["calculater"]})
+
+
+def test_a_runs_own_tool_file_needs_trust_and_names_its_evals(tmp_path):
+    from immo.config.loading import load_config
+    from immo.runs.folder import Run
+
+    file = tmp_path / "mine.py"
+    file.write_text('def twice(x: int):\n    """Double it."""\n    return 2 * x\n')
+    spec = f"{file}:twice"
+    Run(tmp_path / "run").save_config(load_config("tiny", [f"societies.monologue.tools=['{spec}']"]))
+    with pytest.raises(UserError, match="--trust"):
+        immo.load(tmp_path / "run").playing("monologue")
+    [tool] = immo.load(tmp_path / "run").playing("monologue", tools=[spec]).society.settings["tools"]
+    before = repr(tool)
+    file.write_text(file.read_text() + "# changed\n")
+    assert tool.schema.name == "twice" and repr(tool) != before
