@@ -56,10 +56,7 @@ def is_number(cell):
 
 def place_of(label, text):
     """Where the text names the label, in the singular or the plural."""
-    words = (
-        re.escape(w) if len(w) < 4 or not w.isalpha() else re.escape(w[:-1]) + r"\w{0,3}"
-        for w in label.split()
-    )
+    words = (re.sub("(y|s)?$", "(?:y|ies|e?s)?", re.escape(word), count=1) for word in label.split())
     found = label and re.search(rf"(?<!\w){' '.join(words)}(?!\w)", text, re.IGNORECASE)
     return found.start() if found else None
 
@@ -186,7 +183,7 @@ def arithmetic(example, table):
     ):
         expression = re.sub(r"\d+(?:\.\d+)?", operand, left.replace(" ", ""))
         results[Fraction(right)] = (
-            expression if re.fullmatch(r"[\d.]+\*.*", expression) else f"({expression})"
+            expression if re.fullmatch(r"[\d.]+\*[\d./]+", expression) else f"({expression})"
         )
     if expression and not example.problem.choices:
         return Step(rows_used(example, table), expression)

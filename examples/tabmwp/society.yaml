@@ -31,7 +31,7 @@ sft:
   epochs: {reasoner: 2, observer: 1}
   batch_size: 4
   held_out: 0.02
-  micro_batch_tokens: 1024
+  micro_batch_tokens: 1400
 
 ppo:
   task: tabmwp
@@ -42,8 +42,8 @@ ppo:
   batch_size: 16
   num_ppo_epochs: 1
   num_mini_batches: 2
-  micro_batch_tokens: 1024
-  validation_size: 150
+  micro_batch_tokens: 1400
+  validation_size: 0  # With one epoch, there is no best one to choose.
 
 eval:
   width: 64
