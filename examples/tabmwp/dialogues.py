@@ -145,13 +145,12 @@ def yes_or_no(example, table):
 def comparison(example, table):
     """The choices name rows or columns, and the one with the greatest or least number is wanted."""
     choices, solution = example.problem.choices, example.rationales[0]
+    question = example.problem.question.rpartition(". ")[2]
     for grid in (table, list(map(list, zip(*table, strict=False)))):
         rows = [next(iter(named_rows(grid, choice)), None) for choice in choices]
         if not choices or None in rows or not all(is_number(cell) for row in rows for cell in row[1:]):
             continue
-        asked = [
-            n for n, name in enumerate(grid[0]) if n and place_of(name, example.problem.question) is not None
-        ]
+        asked = [n for n, name in enumerate(grid[0]) if n and place_of(name, question) is not None]
         columns = asked if len(asked) == 1 else range(1, len(rows[0]))
         rows = [[row[0], *(row[n] for n in columns)] for row in rows]
         form = "abs({})" if "absolute value" in solution else "{}"
@@ -175,7 +174,8 @@ def arithmetic(example, table):
 
     def operand(match):
         value = Fraction(match[0])
-        return results.pop(value, None) or (spelling.get(value, match[0]) if "." in match[0] else match[0])
+        earlier = None if "*" in match.string else results.pop(value, None)  # A factor is never a result.
+        return earlier or (spelling.get(value, match[0]) if "." in match[0] else match[0])
 
     expression = None
     for left, right in re.findall(
