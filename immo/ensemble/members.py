@@ -48,7 +48,11 @@ class Ensemble:
         """An episode as eval plays it. `fields` replace any of its settings that they do not leave None."""
         given = {name: value for name, value in fields.items() if value is not None}
         limits = ToolLimits(**self.config.tools.model_dump())
-        defaults = {"seed": self.config.seed, "choose": self.config.eval.choose, "tool_limits": limits}
+        defaults: dict[str, Any] = {
+            "seed": self.config.seed,
+            "choose": self.config.eval.choose,
+            "tool_limits": limits,
+        }
         return Job(society, problem, id, **(defaults | given))
 
     def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:

@@ -17,9 +17,9 @@ _BUILT_IN = {"calculator": calculator, "zoom": zoom}
 
 
 def _find_tool(given: Any) -> Tool:
-    if callable(given) or isinstance(given, Tool):
+    if not isinstance(given, str):
         return Tool.of(given)
-    if names_a_file(name := str(given)):
+    if names_a_file(name := given):
         return Tool.of(load_function(name))
     if name not in _BUILT_IN:
         raise UserError(f"{unknown('tool', name, _BUILT_IN)} For your own, write file.py:function.")
