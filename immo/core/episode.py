@@ -1,12 +1,14 @@
 """Problems, calls, replies, turns and episodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
 Choose = Literal["constrained", "likelihood", "free"]
+IMAGE_MARK = re.compile(r"<image ([1-9][0-9]{0,2})>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,25 +22,84 @@ class ImageRef:
         return self.fetch() if self.fetch else Path(self.source).read_bytes()
 
 
-@dataclass(frozen=True, slots=True)
+Part = str | ImageRef
+
+
+def image_mark(number: int) -> str:
+    return f"<image {number}>"
+
+
+@dataclass(frozen=True, slots=True, init=False)
 class Problem:
     """All that a society may know. It has no id, because some benchmarks' ids give the answer away.
 
     choices: empty for an open question. hint: context for the question. image: from `image_from`.
+    images: several, in place of `image`, which is then the first. `<image 2>` in a text names the second.
     """
 
     question: str
     choices: tuple[str, ...] = ()
     hint: str = ""
     image: ImageRef | None = None
+    _later_images: tuple[ImageRef, ...] = ()
+
+    # `images` is no field, so that `dataclasses.replace` works with either name, and `image=None` hides all.
+    def __init__(
+        self,
+        question: str,
+        choices: tuple[str, ...] = (),
+        hint: str = "",
+        image: ImageRef | None = None,
+        *,
+        images: Iterable[ImageRef] | None = None,
+        _later_images: tuple[ImageRef, ...] = (),
+    ) -> None:
+        if images is None:
+            images = () if image is None else (image, *_later_images)
+        first, *later = tuple(images) or (None,)
+        values = (question, choices, hint, first, tuple(later))
+        for name, value in zip(self.__dataclass_fields__, values, strict=True):
+            object.__setattr__(self, name, value)
+
+    @property
+    def images(self) -> tuple[ImageRef, ...]:
+        return () if self.image is None else (self.image, *self._later_images)
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """One message of a prompt: who says it, and what."""
+    """One message of a prompt: who says it, and what.
+
+    images: shown before the text. But the second follows the text's first `<image 2>`, if it has one.
+    """
 
     speaker: Literal["system", "user", "assistant", "tool"]
     text: str
+    images: tuple[ImageRef, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "images", tuple(self.images))
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Texts and images in reading order. A mark stays in the text, as its image's name."""
+        unplaced, at = dict(enumerate(self.images, 1)), 0
+        parts: list[Part] = []
+        for mark in IMAGE_MARK.finditer(self.text):
+            if image := unplaced.pop(int(mark[1]), None):
+                parts += [self.text[at : mark.end()], image]
+                at = mark.end()
+        return tuple(part for part in (*unplaced.values(), *parts, self.text[at:]) if part)
+
+    def followed_by(self, later: "Message") -> "Message":
+        """One message of two. The later one's marks are renumbered, so that they keep their images."""
+
+        def renumbered(mark: re.Match[str]) -> str:
+            number = int(mark[1])
+            return image_mark(number + len(self.images)) if number <= len(later.images) else mark[0]
+
+        text = f"{self.text}\n{IMAGE_MARK.sub(renumbered, later.text)}"
+        return Message(self.speaker, text, (*self.images, *later.images))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +115,7 @@ class ToolSchema:
 class Call:
     """One request to one member. `key` is stable within the episode, whatever else runs beside it.
 
+    `image` stands at the start of the first user message. Messages may hold more: `images` has them all.
     `keep` is the problem's question: text that a prompt may not lose when it is too long.
     `tools` are described in the prompt. Only a call of the kind `act` may use them.
     """
@@ -73,6 +135,22 @@ class Call:
     seed: int = 0
     keep: str = ""
     tools: tuple[ToolSchema, ...] = ()
+
+    @property
+    def parts(self) -> list[tuple[Part, ...]]:
+        """For each message, its texts and images in reading order, `image` among them."""
+        parts = [message.parts for message in self.messages]
+        if self.image and parts:
+            first = next((at for at, message in enumerate(self.messages) if message.speaker == "user"), -1)
+            parts[first] = (self.image, *parts[first])
+        return parts
+
+    @property
+    def images(self) -> tuple[ImageRef, ...]:
+        """Every image that the member is shown, in the prompt's order."""
+        if not any(message.images for message in self.messages):
+            return (self.image,) if self.image else ()
+        return tuple(part for parts in self.parts for part in parts if not isinstance(part, str))
 
     def end_of(self, text: str) -> int | None:
         """Where a reply ends: just after the first stop string that follows some text."""
@@ -102,6 +180,8 @@ class Reply:
     prompt_trimmed: bool = False
     image: ImageRef | None = None
     """A picture that a tool made."""
+    thought: str = ""
+    """What a thinking model wrote before `text`. No other member, and no judge, is shown it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -92,13 +92,16 @@ def as_plain(call: Call) -> Call:
         if message.speaker == "tool":
             message = _as_users(message)
         if messages and messages[-1].speaker == message.speaker:
-            message = Message(message.speaker, f"{messages.pop().text}\n{message.text}")
+            message = messages.pop().followed_by(message)
         messages.append(message)
     return replace(call, messages=tuple(messages), tools=())
 
 
 def as_chat(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[dict[str, Any]]:
-    """In the form that chat templates take. A call that cannot be read stays text, and so does its error."""
+    """In the form that chat templates take. A call that cannot be read stays text, and so does its error.
+
+    The content of a message with images is a list of parts, in which each image is its `ImageRef`.
+    """
     chat: list[dict[str, Any]] = []
     for index, message in enumerate(messages):
         if message.speaker == "tool":
@@ -107,12 +110,13 @@ def as_chat(messages: Sequence[Message], tools: Sequence[ToolSchema]) -> list[di
             if (
                 chat
                 and chat[-1]["role"] == "assistant"
+                and not messages[index - 1].images
                 and (entry := call_entry(chat[-1]["content"], tools, id))
             ):
-                chat[-1:] = [entry, {"role": "tool", "tool_call_id": id, "content": message.text}]
+                chat[-1:] = [entry, {"role": "tool", "tool_call_id": id, "content": _content(message)}]
                 continue
             message = _as_users(message)
-        chat.append({"role": message.speaker, "content": message.text})
+        chat.append({"role": message.speaker, "content": _content(message)})
     return chat
 
 
@@ -137,7 +141,17 @@ def as_functions(tools: Sequence[ToolSchema]) -> list[dict[str, Any]]:
 
 
 def _as_users(result: Message) -> Message:
-    return Message("user", result.text if result.text.startswith(ERROR) else f"Result: {result.text}")
+    text = result.text if result.text.startswith(ERROR) else f"Result: {result.text}"
+    return replace(result, speaker="user", text=text)
+
+
+def _content(message: Message) -> str | list[dict[str, Any]]:
+    if not message.images:
+        return message.text
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+        for part in message.parts
+    ]
 
 
 def _literals(text: str, parameters: Sequence[str]) -> dict[str, Any] | None:

@@ -1,8 +1,9 @@
-"""Shortening a prompt that is too long: the oldest context goes, the question and choices never."""
+"""Shortening a prompt that is too long: the oldest context goes, the question, choices and images never."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from immo.core.episode import Call, Message
+from immo.core.episode import IMAGE_MARK, Call, Message
 
 
 def droppable(call: Call) -> list[int]:
@@ -15,6 +16,11 @@ def droppable(call: Call) -> list[int]:
             counts[index] = min(counts[index], text.rfind("\n", 0, at) + 1)
             if call.messages[index].speaker == "user":
                 break
+    for index, message in enumerate(call.messages):
+        if message.images:  # It keeps every mark, and at least its last line.
+            mark = IMAGE_MARK.search(message.text)
+            end = mark.start() if mark else len(message.text.rstrip())
+            counts[index] = min(counts[index], message.text.rfind("\n", 0, end) + 1)
     return counts
 
 
@@ -23,12 +29,15 @@ def without_oldest(call: Call, characters: int) -> Sequence[Message]:
     for message, spare in zip(call.messages, droppable(call), strict=True):
         cut = min(spare, characters)
         characters -= cut
-        text = message.text[cut:]
+        message = replace(message, text=message.text[cut:])
         opens = all(earlier.speaker == "system" for earlier in kept)
         # Chat templates want the user to speak first, and the speakers to alternate.
-        if not text or (opens and message.speaker == "assistant"):
+        out_of_turn = opens and message.speaker == "assistant"
+        if not message.images and (out_of_turn or not message.text):
             continue
+        if out_of_turn:
+            message = replace(message, speaker="user")
         if kept and kept[-1].speaker == message.speaker:
-            text = f"{kept.pop().text}\n{text}"
-        kept.append(Message(message.speaker, text))
+            message = kept.pop().followed_by(message)
+        kept.append(message)
     return kept

@@ -1,5 +1,6 @@
 """Episodes as JSON. Image paths are relative to the file's folder when the image is kept inside it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from immo.utils.errors import UserError
 from immo.utils.files import Record
 
 VERSION = 1
-_REPLY_FIELDS = [name for name in Reply.__dataclass_fields__ if name != "image"]
+_REPLY_FIELDS = [name for name in Reply.__dataclass_fields__ if name not in ("image", "thought")]
 
 
 def problem_to_json(problem: Problem, folder: Path) -> Record:
@@ -19,12 +20,13 @@ def problem_to_json(problem: Problem, folder: Path) -> Record:
         "choices": list(problem.choices),
         "hint": problem.hint,
         "image": image_to_json(problem.image, folder),
-    }
+    } | _images_to_json(problem.images if len(problem.images) > 1 else (), folder)
 
 
 def problem_from_json(record: Record, folder: Path) -> Problem:
     image = image_from_json(record.get("image"), folder)
-    return Problem(record["question"], tuple(record.get("choices") or ()), record.get("hint") or "", image)
+    choices, hint = tuple(record.get("choices") or ()), record.get("hint") or ""
+    return Problem(record["question"], choices, hint, image, images=_images_from_json(record, folder) or None)
 
 
 def episode_to_json(episode: Episode, folder: Path) -> Record:
@@ -34,9 +36,11 @@ def episode_to_json(episode: Episode, folder: Path) -> Record:
     for turn in episode.turns:
         same_image = turn.call.image == episode.problem.image
         turns.append(
-            asdict(replace(turn.call, image=None))
+            asdict(replace(turn.call, messages=(), image=None))
+            | {"messages": [_message_to_json(message, folder) for message in turn.call.messages]}
             | {"image": problem["image"] if same_image else image_to_json(turn.call.image, folder)}
             | {name: getattr(turn.reply, name) for name in _REPLY_FIELDS}
+            | ({"thought": turn.reply.thought} if turn.reply.thought else {})
             | {"reply_image": image_to_json(turn.reply.image, folder)}
             | {"tokens": _tokens_to_json(turn.reply.tokens), "replayed": turn.replayed}
         )
@@ -63,18 +67,32 @@ def episode_from_json(record: Record, folder: Path) -> Episode:
 def _turn_from_json(record: Record, folder: Path) -> Turn:
     call: dict[str, Any] = {name: record[name] for name in Call.__dataclass_fields__ if name in record}
     call |= {
-        "messages": tuple(Message(**message) for message in record["messages"]),
+        "messages": tuple(
+            Message(m["speaker"], m["text"], _images_from_json(m, folder)) for m in record["messages"]
+        ),
         "image": image_from_json(record["image"], folder),
         "choices": tuple(record["choices"]),
         "stop": tuple(record["stop"]),
         "tools": tuple(ToolSchema(**tool) for tool in record.get("tools", ())),
     }
-    reply: dict[str, Any] = {name: record[name] for name in _REPLY_FIELDS if name in record}
+    reply: dict[str, Any] = {name: record[name] for name in (*_REPLY_FIELDS, "thought") if name in record}
     reply["image"] = image_from_json(record.get("reply_image"), folder)
     if tokens := record["tokens"]:
         sequences = (tuple(tokens[name]) for name in ("prompt_ids", "reply_ids", "logprobs"))
         reply["tokens"] = Tokens(*sequences, allowed=tuple(map(tuple, tokens["allowed"])))  # type: ignore[misc]
     return Turn(Call(**call), Reply(**reply), record["replayed"])
+
+
+def _message_to_json(message: Message, folder: Path) -> Record:
+    return {"speaker": message.speaker, "text": message.text} | _images_to_json(message.images, folder)
+
+
+def _images_to_json(images: Sequence[ImageRef], folder: Path) -> Record:
+    return {"images": [image_to_json(image, folder) for image in images]} if images else {}
+
+
+def _images_from_json(record: Record, folder: Path) -> tuple[ImageRef, ...]:
+    return tuple(ImageRef(str(folder / path)) for path in record.get("images") or ())
 
 
 def _tokens_to_json(tokens: Tokens | None) -> Record | None:

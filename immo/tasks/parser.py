@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from immo.tasks.statements import ANNOUNCEMENT, CONCLUSION, HEDGE, MAX_REPLY_CHARACTERS, without_thoughts
+from immo.core.thoughts import split_thought
+from immo.tasks.statements import ANNOUNCEMENT, CONCLUSION, HEDGE, MAX_REPLY_CHARACTERS
 
 _NEARBY = 200
 
@@ -65,7 +66,7 @@ def parse_choice(reply: str, choices: Sequence[str], *, letters: bool = True) ->
             return choices.index(exact)
     if len(reply) > MAX_REPLY_CHARACTERS:
         return None
-    named = _Reader.of(tuple(choices), letters).read(_tidy(_MARKUP.sub("", without_thoughts(reply))))
+    named = _Reader.of(tuple(choices), letters).read(_tidy(_MARKUP.sub("", split_thought(reply)[1])))
     return min(named) if len({choices[index] for index in named}) == 1 else None
 
 

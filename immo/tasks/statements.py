@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from immo.core.thoughts import split_thought
+
 MAX_REPLY_CHARACTERS = 100_000
 """A longer reply is unparsed."""
 
@@ -66,15 +68,10 @@ class Statement:
         return [reason, *later] if HEDGE.search(reason) or ", or " in reason else later
 
 
-def without_thoughts(reply: str) -> str:
-    """A chat template may itself open the thought, so that the reply holds only its end."""
-    thought, end, rest = reply.partition("</think>")
-    return rest if end else "" if thought.lstrip().startswith("<think>") else reply
-
-
 def tidy(reply: str) -> str:
     """Without thoughts, empty lines or repeated spaces."""
-    return "\n".join(" ".join(line.split()) for line in without_thoughts(reply).splitlines() if line.strip())
+    _, said = split_thought(reply)
+    return "\n".join(" ".join(line.split()) for line in said.splitlines() if line.strip())
 
 
 def sentences(text: str) -> list[str]:

@@ -13,13 +13,13 @@ from pydantic import BaseModel, Field
 from immo.config.endpoint import EndpointSettings
 from immo.core.episode import Call, ImageRef, Reply
 from immo.core.images import open_image
+from immo.core.thoughts import split_thought
 from immo.core.tool_calls import ACT, as_chat, as_functions
 from immo.core.trimming import droppable, without_oldest
 
 _LONGEST_SIDE = 2048
 _CHARACTERS_PER_TOKEN = 3
 _LEAST_TRIM = 64
-_THOUGHT = re.compile(r"\A\s*<think>.*?(</think>|\Z)", re.DOTALL)
 
 
 class _Part(BaseModel):
@@ -121,7 +121,8 @@ def request_body(
 
 
 def read_reply(call: Call, completion: Completion) -> Reply:
-    text = _without_start(_THOUGHT.sub("", completion.text), call.start.strip())
+    thought, said = split_thought(completion.text)
+    text = _without_start(said, call.start.strip())
     end = None if text.strip() in call.choices else replace(call, stop=_stops(call)).end_of(text)
     usage = completion.usage or _Usage()
     return Reply(
@@ -129,6 +130,7 @@ def read_reply(call: Call, completion: Completion) -> Reply:
         prompt_tokens=usage.prompt_tokens or 0,
         reply_tokens=usage.completion_tokens or 0,
         cut_off=end is None and completion.choices[0].finish_reason == "length",
+        thought=thought,
     )
 
 

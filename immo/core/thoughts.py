@@ -1,0 +1,17 @@
+"""Parting a thinking model's thought from its reply."""
+
+# What opens a thought, and what closes it.
+THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+
+
+def split_thought(text: str, opened: bool = False) -> tuple[str, str]:
+    """The thought and the reply. A thought that never closes leaves no reply.
+
+    A chat template may itself open the thought, so a closing tag is enough.
+    opened: the prompt is known to end inside a thought.
+    """
+    for opening, closing in THOUGHT_TAGS.items():
+        thought, closed, reply = text.partition(closing)
+        if closed or thought.lstrip().startswith(opening):
+            return thought.strip().removeprefix(opening).strip(), reply.lstrip()
+    return (text.strip(), "") if opened else ("", text)
