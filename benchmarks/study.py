@@ -1,14 +1,13 @@
 """The method and its baselines on the real benchmarks: `make study`. The same command resumes."""
 
 import argparse
-import gc
 import json
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.steps import finished_steps, step
 from immo.ensemble import open_ensemble
 from immo.evaluation import compare, eval_folder, evaluate, wording
 from immo.evaluation.comparison import swap_drop
@@ -17,7 +16,6 @@ from immo.evaluation.subjects import task_for
 from immo.training import pipeline
 from immo.training.stage import Request
 from immo.utils.errors import UserError
-from immo.utils.files import write_json
 
 TASKS = ("scienceqa", "snli-ve", "aokvqa")
 # A-OKVQA's training answers are spent on the warm-up, so it is put to the pair that ScienceQA trained.
@@ -59,25 +57,16 @@ class Study:
     overrides: Sequence[str]
     limit: int | None
 
-    def step(self, name: str, work: Callable[[], dict]) -> dict:
-        """Done once. The time of a step that was resumed is that of its last part."""
-        file = self.out / "steps" / f"{name}.json"
-        if not file.exists():
-            gc.collect()  # The models of the step before.
-            started = time.monotonic()
-            write_json(file, {"version": 1, **work(), "seconds": round(time.monotonic() - started)})
-        return json.loads(file.read_text())
-
     def sft(self, _: str) -> Path:
         request = Request(self.out / "warm", self.config, overrides=self.overrides)
-        self.step("train-prep", lambda: pipeline.prep(request))
-        self.step("train-sft", lambda: pipeline.sft(request))
+        step(self.out, "train-prep", lambda: pipeline.prep(request))
+        step(self.out, "train-sft", lambda: pipeline.sft(request))
         return request.out
 
     def ppo(self, task: str) -> Path:
         name, overrides = f"ppo-{PPO_TASK[task]}", [*self.overrides, f"ppo.task={PPO_TASK[task]}"]
         request = Request(self.out / name, self.config, self.sft(task), overrides=overrides)
-        self.step(f"train-{name}", lambda: pipeline.ppo(request))
+        step(self.out, f"train-{name}", lambda: pipeline.ppo(request))
         return request.out
 
     def control(self, task: str) -> Path:
@@ -85,7 +74,7 @@ class Study:
         changes = [f"prep={{task: {task}, turns: 0, teacher: teacher}}"]
         changes += ["society=caption-only", "sft.members=[reasoner]"]
         request = Request(self.out / f"control-{task}", self.config, overrides=[*self.overrides, *changes])
-        self.step(f"train-control-{task}", lambda: pipeline.sft(request))
+        step(self.out, f"train-control-{task}", lambda: pipeline.sft(request))
         return request.out
 
     def measure(self, key: str, name: str) -> dict:
@@ -102,24 +91,24 @@ class Study:
             chance = fmean(e.problem.choices.count(e.answer) / len(e.problem.choices) for e in task.examples)
             return {"folder": str(folder.relative_to(self.out)), "chance": chance}
 
-        return self.step(f"eval-{name}-{key}", work)
+        return step(self.out, f"eval-{name}-{key}", work)
 
 
 def summary(out: Path) -> str:
-    steps = {file.stem: json.loads(file.read_text()) for file in sorted(out.glob("steps/*.json"))}
+    steps = finished_steps(out)
     lines = []
     for task in TASKS:
         done = {row: steps[f"eval-{task}-{row}"] for row in ROWS if f"eval-{task}-{row}" in steps}
         lines += task_table(out, task, done) if done else []
     lines += ["| training | minutes |", "|---|---|"]
-    for name, step in steps.items():
+    for name, record in steps.items():
         if name.startswith("train-"):
-            lines.append(f"| {name.removeprefix('train-')} | {step['seconds'] / 60:.1f} |")
+            lines.append(f"| {name.removeprefix('train-')} | {record['seconds'] / 60:.1f} |")
     return "\n".join(lines)
 
 
 def task_table(out: Path, task: str, done: dict[str, dict]) -> list[str]:
-    folders = {row: out / step["folder"] for row, step in done.items()}
+    folders = {row: out / record["folder"] for row, record in done.items()}
     results = {row: EvalFolder(folder).result() for row, folder in folders.items()}
     first = next(iter(done))
     lines = [
@@ -153,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     overrides += [f"{stage}.limit={arguments.limit}" for stage in ("prep", "ppo") if arguments.limit]
     study = Study(arguments.out, arguments.config, [*overrides, *arguments.set], arguments.limit)
     asked = {"config": study.config, "overrides": study.overrides}
-    began = study.step("settings", lambda: asked)
+    began = step(study.out, "settings", lambda: asked)
     if any(began[key] != value for key, value in asked.items()):
         parser.error(f"{study.out} began with {began['config']} and {began['overrides']}. Use another --out.")
     try:
