@@ -18,12 +18,14 @@ class DataSettings(Settings):
     """The folder of images, when they are not where the benchmark or your file leads one to expect."""
     direct_answer: bool = False
     """Ask A-OKVQA without its choices, and score it against the annotators' ten answers."""
+    choice_images: bool = False
+    """Also show the pictures of ScienceQA's choices, which published scores do without."""
     question: Text | None = None
     """The question for plain labelled photos, and for rows that have none (--question)."""
     choices: tuple[Text, ...] = ()
     """The choices for rows that have none. Default for labelled photos: their labels."""
     columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
-    """Your file's name for a column or for COLUMN.FIELD, or null to read none. `choices` may be a list."""
+    """Your file's name for a column or COLUMN.FIELD, or null for none. `choices` and `image` may be lists."""
     answer_format: AnswerFormat | None = None
     """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
     choice_separator: Annotated[str, Field(min_length=1)] | None = None
@@ -62,9 +64,9 @@ class DataSettings(Settings):
 
     @field_validator("columns")
     @classmethod
-    def _only_choices_are_several(cls, columns: dict[str, Any]) -> dict[str, Any]:
+    def _only_choices_and_images_are_several(cls, columns: dict[str, Any]) -> dict[str, Any]:
         for column, names in columns.items():
-            if column != "choices" and isinstance(names, tuple):
+            if column not in ("choices", "image") and isinstance(names, tuple):
                 raise ValueError(f"The {column} is in one column. Give one name.")
         return columns
 

@@ -93,12 +93,12 @@ def _built_in(name: str, settings: DataSettings, split: str | None, need_images:
     reading = BENCHMARKS[name].read(settings, split)
     reading.faults.settle(settings.skip_bad_rows)
     examples: list[Example] = reading.examples
-    files = {image.source for example in examples if (image := example.problem.image) and not image.fetch}
+    files = {image.source for example in examples for image in example.problem.images if not image.fetch}
     if missing := {file for file in files if not os.path.isfile(file)}:  # noqa: PTH113
         notice = f"{name} {split} lacks {len(missing):,} of {len(files):,} images, such as {min(missing)}."
         if settings.skip_bad_rows and len(missing) < len(files):
             say(f"{notice} Their problems are skipped.")
-            examples = [e for e in examples if not (e.problem.image and e.problem.image.source in missing)]
+            examples = [e for e in examples if not any(image.source in missing for image in e.problem.images)]
         elif need_images:
             raise UserError(
                 f"{notice} {reading.images_help} If they are elsewhere, --set data.images=FOLDER."

@@ -1,7 +1,7 @@
 """Names of splits, seeded hold-outs and seeded samples."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from immo.tasks.example import Example
@@ -21,6 +21,23 @@ def split_name(text: str) -> str:
 
 def family_of(example: Example) -> str:
     return example.family or (example.problem.image.source if example.problem.image else example.id)
+
+
+def linked(groups: Iterable[Sequence[str]]) -> dict[str, str]:
+    """For each name, the greatest that a chain of groups joins it to. This is union-find."""
+    parents: dict[str, str] = {}
+
+    def root(name: str) -> str:
+        while (parent := parents.setdefault(name, name)) != name:
+            parents[name] = parents[parent]
+            name = parent
+        return name
+
+    for names in groups:
+        for name in names:
+            first, second = sorted((root(names[0]), root(name)))
+            parents[first] = second
+    return {name: root(name) for name in parents}
 
 
 def hold_out(

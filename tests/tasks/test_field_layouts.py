@@ -8,8 +8,6 @@ import random
 import pytest
 from PIL import Image
 
-from immo.config.data import DataSettings
-from immo.tasks import load_task
 from immo.utils.errors import UserError
 from tests.tasks.samples import as_csv, as_lines, load, picture, write, write_parquet
 
@@ -68,11 +66,10 @@ def test_vlmevalkit(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        (str([encoded(picture(1)), encoded(picture(2))]), "2 images"),
         (encoded(picture())[:61], "not valid base64"),
         ("99", "'99' is missing"),
     ],
-    ids=["several", "cut", "no such index"],
+    ids=["cut", "no such index"],
 )
 def test_bad_base64_images(tmp_path, cell, message):
     with pytest.raises(UserError, match=message):
@@ -257,6 +254,16 @@ def test_vqas_official_files(tmp_path, given):
     assert (example.id, example.direct_answers) == ("42000", tuple(TEN))
 
 
+def test_a_vqa_file_is_scored_by_its_annotators(tmp_path, cli):
+    write(tmp_path / "val2014/COCO_val2014_000000000042.jpg", picture(42))
+    rows = [{"image_id": 42, "question_id": n, "question": "What?", "answers": ANNOTATED} for n in range(4)]
+    path = write(tmp_path / "v2_OpenEnded_mscoco_val2014_questions.json", json.dumps({"questions": rows}))
+    write(tmp_path / "v2_mscoco_val2014_annotations.json", json.dumps({"annotations": rows}))
+    said = [{"id": str(n), "reply": text} for n, text in enumerate(["A bike.", "bicycle", "cycle", "car"])]
+    result = cli("score", write(tmp_path / "replies.jsonl", as_lines(said)), "--task", path, "--json").json
+    assert result["accuracy"] == pytest.approx((1 + 0.9 + 0.3 + 0) / 4)
+
+
 @pytest.mark.parametrize(
     ("pairs", "expected"),
     [
@@ -285,31 +292,6 @@ def test_a_null_answer_beside_a_label(tmp_path, capsys, pairs, expected):
 def test_a_worked_solution_gives_the_answer_and_the_rationale(tmp_path, cell, answer, rationales):
     [example] = lines(tmp_path, [{"question": "Q", "answer": cell}])
     assert (example.answer, example.rationales) == (answer, rationales)
-
-
-def mmmu_row(id, *shades):
-    images = {f"image_{n + 1}": embedded(shades[n]) if n < len(shades) else None for n in range(7)}
-    texts = {"id": id, "question": "What is <image 1>?", "options": "['x', 'y']", "explanation": ""}
-    return texts | images | {"img_type": "['Diagrams']", "answer": "B", "question_type": "multiple-choice"}
-
-
-def test_mmmu_rows_with_several_images_are_never_posed_without_them(tmp_path, capsys):
-    path = write_parquet(tmp_path / "validation.parquet", [mmmu_row("a", 1), mmmu_row("b", 2, 3)])
-    with pytest.raises(UserError, match=r"(?s)row 2: it has 2 images \(in image_1, image_2\).*skip_bad_rows"):
-        load(path)
-    task = load_task(str(path), DataSettings(skip_bad_rows=True))
-    assert (content(task.examples), task.skipped) == (
-        [("What is <image 1>?", ("x", "y"), "y", picture(1))],
-        1,
-    )
-    assert len(load(path, columns={"image": "image_1"})) == 2
-    assert "not read (see data.columns): image_2" in capsys.readouterr().err
-
-
-def test_several_images_in_a_list(tmp_path):
-    row = verl_row([{"role": "user", "content": "<image><image>Which?"}], [embedded(1), embedded(2)])
-    with pytest.raises(UserError, match=r"2 images \(in images\)"):
-        load(write_parquet(tmp_path / "q.parquet", [row]))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def _document(example: Example) -> dict[str, Any]:
         "answer": example.answer,
         "image": problem.image.source if problem.image else None,
         "hint": problem.hint,
-    }
+    } | ({"images": [image.source for image in problem.images]} if len(problem.images) > 1 else {})
 
 
 def _show(task: Task, rows: int) -> None:
@@ -70,7 +70,7 @@ def _show(task: Task, rows: int) -> None:
                     row["question"],
                     " | ".join(row["choices"]),
                     row["answer"],
-                    row["image"],
+                    " | ".join(row["images"]) if "images" in row else row["image"],
                 )
             ]
             for row in map(_document, examples[:rows])

@@ -1,10 +1,11 @@
 """ScienceQA (Lu et al., NeurIPS 2022)."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from immo.config.data import DataSettings
-from immo.core.episode import ImageRef, Problem
+from immo.core.episode import ImageRef, Problem, image_mark
 from immo.tasks.benchmarks import sources
 from immo.tasks.benchmarks.hub import hub_records
 from immo.tasks.benchmarks.sources import Reading
@@ -27,7 +28,13 @@ _BY_HAND = (
 
 def read(settings: DataSettings, split: str) -> Reading:
     if problems := sources.first_existing(sources.folders(settings, "scienceqa"), "problems.json"):
-        return _official(problems, sources.images_folder(settings) or problems.parent / "images", split)
+        images = sources.images_folder(settings) or problems.parent / "images"
+        return _official(problems, images, split, settings.choice_images)
+    if settings.choice_images:
+        raise UserError(
+            "Only ScienceQA's official folder has the choices' pictures. "
+            "Give it as --data, or unset data.choice_images."
+        )
     if split not in SPLITS[:3]:
         raise UserError(f"Only ScienceQA's official folder has the split {split}. {_BY_HAND}")
     if settings.path is None:
@@ -37,7 +44,7 @@ def read(settings: DataSettings, split: str) -> Reading:
     raise UserError(f"ScienceQA's {split} split is not in {settings.path}. {_BY_HAND}")
 
 
-def _official(file: Path, images: Path, split: str) -> Reading:
+def _official(file: Path, images: Path, split: str, choice_images: bool) -> Reading:
     problems = sources.read_document(file, dict)
     if (listing := file.with_name("pid_splits.json")).exists():
         ids = sources.read_document(listing, dict)
@@ -50,14 +57,31 @@ def _official(file: Path, images: Path, split: str) -> Reading:
 
     def example_of(record: Record) -> Example:
         id, record = record["id"], problems[record["id"]]
-        image = record["image"] and ImageRef(str(images / record["split"] / id / record["image"]))
-        return _example(id, record, image or None)
+        if not (record["image"] or choice_images):
+            return _example(id, record, None)
+        folder = images / record["split"] / id
+        example = _example(id, record, ImageRef(str(folder / record["image"])) if record["image"] else None)
+        return (
+            replace(example, problem=_with_choice_images(example.problem, folder))
+            if choice_images
+            else example
+        )
 
     cure = (
         f"Unpack ScienceQA's images (https://github.com/lupantech/ScienceQA) as {images}/SPLIT/ID/image.png."
     )
     records = ((f"problem {id}", {"id": str(id)}) for id in ids[split])
     return Reading(Faults(str(file)), cure).convert(records, example_of)
+
+
+def _with_choice_images(problem: Problem, folder: Path) -> Problem:
+    """No record mentions these files. The hint ties each to its choice, whose text stays as it is scored."""
+    images, lines = list(problem.images), [problem.hint]
+    for index, choice in enumerate(problem.choices):
+        if (file := folder / f"choice_{index}.png").is_file():
+            images.append(ImageRef(str(file)))
+            lines.append(f'{image_mark(len(images))} goes with the choice "{choice}".')
+    return Problem(problem.question, problem.choices, "\n".join(filter(None, lines)), images=images)
 
 
 def _in_hub_schema(records: Iterable[tuple[str, Record]], split: str, images: Path) -> Reading:

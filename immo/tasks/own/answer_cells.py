@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
+from immo.tasks.annotators import VQA_ANNOTATORS
 from immo.tasks.faults import BadRow
 from immo.tasks.own.cells import text_of, texts_of
 from immo.tasks.own.choices import written_list
 from immo.tasks.parquet import ClassLabel
-
-VQA_ANNOTATORS = 10
 
 _CALCULATOR_NOTE = re.compile(r"<<[^<>=]*=[^<>]*>>")
 _POSITION = re.compile(r"(?:(?:choice|option|answer|ending)[ _]?)?(?:[a-z]|\d+)", re.IGNORECASE | re.ASCII)

@@ -36,7 +36,7 @@ NAMES: dict[Column, tuple[str, ...]] = {
 _PHOTO_LABELS = "class classname category"
 # These name the question only in a file that has no other, and only if --question gives none.
 _OTHER_QUESTIONS = ("conversations", "messages", "problem", "text")
-_NUMBERED_IMAGE = re.compile(r"(?:image|img|photo|picture)(?:path|file)?\d+")
+_NUMBERED_IMAGE = re.compile(r"(?:image|img|photo|picture)(?:path|file)?(\d{1,4})")
 _IMAGE_ID = re.compile(r"(?:image|img|photo|picture)ids?")
 _CHOICE = re.compile(r"(?P<family>|choice|option|opt|answer|ans)(?P<place>[a-z]|\d{1,4})")
 
@@ -47,8 +47,8 @@ class Layout:
 
     columns: dict[Column, int]
     choice_columns: tuple[int | None, ...]
-    image_columns: tuple[int, ...]
-    """The image column, and those numbered like MMMU's image_1 to image_7."""
+    image_columns: dict[int, int | None]
+    """The image column, then those like MMMU's image_1 to image_7 in order, each with its number."""
     other_answer: int | None
     """A second column with a name for answers, such as `label` beside `answer`."""
     unread: tuple[int, ...]
@@ -58,12 +58,16 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
     keys = [_key(name) for name in header]
     columns: dict[Column, int] = {}
     choice_columns: list[int | None] = []
+    images: dict[int, int | None] = {}
     for column, names in settings.columns.items():
-        if isinstance(names, tuple):
+        if isinstance(names, tuple) and column == "image":
+            found = [_only(header, keys, {_key(name)}, column) for name in names]
+            images = {at: number for number, at in enumerate(found, 1) if at is not None}
+        elif isinstance(names, tuple):
             choice_columns = [_only(header, keys, {_key(name)}, column) for name in names]
         elif names and (position := _only(header, keys, {_key(names)}, column)) is not None:
             columns[column] = position
-    keys = ["" if at in (*columns.values(), *choice_columns) else key for at, key in enumerate(keys)]
+    keys = ["" if at in (*columns.values(), *choice_columns, *images) else key for at, key in enumerate(keys)]
 
     for column, ranks in NAMES.items():
         if column == "question" and not settings.question:
@@ -83,14 +87,16 @@ def find_layout(header: Sequence[str], settings: DataSettings) -> Layout:
             )
     if not choice_columns and "a" in keys and "answer" not in {*columns, *settings.columns}:  # Q and A
         columns["answer"] = keys.index("a")
-    images = [columns["image"]] if "image" in columns else []
+    if "image" in columns:
+        images[columns["image"]] = None
     if "image" not in settings.columns:
-        images += [at for at, key in enumerate(keys) if _NUMBERED_IMAGE.fullmatch(key)]
+        numbered = [(int(m[1]), at) for at, key in enumerate(keys) if (m := _NUMBERED_IMAGE.fullmatch(key))]
+        images |= {at: number for number, at in sorted(numbered)}
     answer_names = () if "answer" in settings.columns else " ".join(NAMES["answer"]).split()
     other_answer = next((keys.index(name) for name in answer_names if name in keys), None)
     used = {*columns.values(), *choice_columns, *images}
     unread = tuple(at for at, name in enumerate(header) if at not in used and name)
-    return Layout(columns, tuple(choice_columns), tuple(images), other_answer, unread)
+    return Layout(columns, tuple(choice_columns), images, other_answer, unread)
 
 
 def is_image_id(name: str) -> bool:

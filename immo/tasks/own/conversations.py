@@ -51,8 +51,10 @@ def images_in_messages(messages: list[Any]) -> list[Any]:
 
 
 def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """A part of type `image` gets LLaVA's placeholder, so both forms are checked alike."""
+    """An image's part gets LLaVA's placeholder, so both forms are checked alike."""
     content = message.get("content") or message.get("value")
     items = content if isinstance(content, list) else [content]
     parts = [item if isinstance(item, dict) else {"text": item} for item in items]
-    return [part | {"text": "<image>"} if part.get("type") == "image" else part for part in parts]
+    return [
+        part | {"text": "<image>"} if part.get("type") in ("image", "image_url") else part for part in parts
+    ]

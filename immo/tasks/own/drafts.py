@@ -1,8 +1,9 @@
 """One row's cells, read into drafts of problems."""
 
-import re
+import itertools
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from immo.config.data import DataSettings
@@ -14,9 +15,11 @@ from immo.tasks.own.choices import choices_of, labels_of
 from immo.tasks.own.columns import Layout
 from immo.tasks.own.conversations import images_in_messages, is_conversation, read_exchanges
 from immo.tasks.own.image_cells import images_of
+from immo.tasks.own.image_marks import PLACEHOLDER, numbered, numbers_in, renumbered, without_placeholders
 from immo.tasks.own.tables import Row
 
-_IMAGE_PLACEHOLDER = re.compile(r"<image>\s*")
+MAX_IMAGES = 64
+
 _NO_ANSWER = AnswerCell()
 
 
@@ -43,9 +46,11 @@ class Draft:
     dataset_split: str = ""
     group: str = ""
     rationales: tuple[str, ...] = ()
-    image_cell: str | ImageRef = ""
-    image: ImageRef | None = None
-    image_name: str = ""
+    image_cells: tuple[str | ImageRef, ...] = ()
+    images: tuple[ImageRef, ...] = ()
+    image_names: tuple[str, ...] = ()
+    images_so_far: int | None = None
+    """How many of a conversation's images have been shown by this question, if it places them."""
     choices: tuple[str, ...] = ()
     choice_labels: tuple[str, ...] = ()
     choices_cell: str = ""
@@ -69,13 +74,18 @@ def read_drafts(position: int, row: Row, layout: Layout, settings: DataSettings)
             draft.other_answer_cell = read_answer_cell(row.cells[layout.other_answer])
     _read_choices(draft, row, layout)
     wants_images = settings.columns.get("image", "") is not None
-    if wants_images:
-        _read_image(draft, row, layout, messages)
+    images = _read_images(row, layout, messages) if wants_images else {}
+    draft.image_cells = tuple(images.values())
+    if images and isinstance(draft.image_cells[0], ImageRef) and "index" in row.header:
+        draft.index = text_of(row.cells[row.header.index("index")], "index")
     drafts = _from_conversation(draft, messages) if messages else [draft]
-    if messages and wants_images and not draft.image_cell and any("<image>" in d.question for d in drafts):
+    if messages and wants_images and not images and any(PLACEHOLDER in d.question for d in drafts):
         raise BadRow("its messages show an image, but it has none (see data.columns.image)")
-    for each in drafts if draft.image_cell or messages else ():
-        each.question, each.hint = _without_placeholder(each.question), _without_placeholder(each.hint)
+    if len(images) > 1:
+        _match_marks(drafts, images)
+        _number_placeholders(drafts)
+    for each in drafts if images or messages else ():
+        each.question, each.hint = without_placeholders(each.question), without_placeholders(each.hint)
     return drafts
 
 
@@ -92,17 +102,54 @@ def _read_choices(draft: Draft, row: Row, layout: Layout) -> None:
         draft.choices = choices
 
 
-def _read_image(draft: Draft, row: Row, layout: Layout, messages: list[Any]) -> None:
-    cells = [row.cells[at] for at in layout.image_columns]
+def _read_images(row: Row, layout: Layout, messages: list[Any]) -> dict[int, str | ImageRef]:
+    """By the number that the row's marks give each: its column's, or else its place in a list."""
+    by_number: dict[int, str | ImageRef] = {}
+    plain: list[str | ImageRef] = []
+    for at, number in layout.image_columns.items():
+        found = images_of(row.cells[at])
+        if number is None or number in by_number or len(found) != 1:
+            plain += found
+        else:
+            by_number[number] = found[0]
     if messages:
-        cells += images_in_messages(messages)
-    images = dict.fromkeys(images_of(cells))
-    if len(images) > 1:
-        names = ", ".join(row.header[at] for at in layout.image_columns if row.cells[at]) or "its messages"
-        raise BadRow(f"it has {len(images)} images (in {names}), and immo reads only one for a problem")
-    draft.image_cell = next(iter(images), "")
-    if isinstance(draft.image_cell, ImageRef) and "index" in row.header:
-        draft.index = text_of(row.cells[row.header.index("index")], "index")
+        plain += [image for image in images_of(images_in_messages(messages)) if image not in plain]
+    # A plain column beside numbered ones often repeats the first.
+    others = [image for image in plain if image not in by_number.values()]
+    free = (number for number in itertools.count(1) if number not in by_number)
+    images = dict(sorted((by_number | dict(zip(free, others, strict=False))).items()))
+    if len(images) > MAX_IMAGES:
+        raise BadRow(f"it has {len(images):,} images, over the limit of {MAX_IMAGES}")
+    return images
+
+
+def _match_marks(drafts: list[Draft], images: dict[int, str | ImageRef]) -> None:
+    """Numbers the marks from 1, without gaps. An image that only the rationale names is left out."""
+    last = drafts[-1]
+    asked = numbers_in(last.question, last.hint, last.choices_cell, *last.choices)
+    if missing := asked - images.keys():
+        raise BadRow(f"its text names image {min(missing)}, but its images are {', '.join(map(str, images))}")
+    privileged = numbers_in(*last.rationales) - asked if asked else set()
+    kept = [number for number in images if number not in privileged]
+    renumber = partial(renumbered, numbers={old: new for new, old in enumerate(kept, 1)})
+    for draft in drafts:
+        draft.image_cells = tuple(images[number] for number in kept)
+        draft.question, draft.hint = renumber(draft.question), renumber(draft.hint)
+        draft.choices, draft.choices_cell = tuple(map(renumber, draft.choices)), renumber(draft.choices_cell)
+        draft.answer_cell = draft.answer_cell._replace(text=renumber(draft.answer_cell.text))
+
+
+def _number_placeholders(drafts: list[Draft]) -> None:
+    """There must be one for each image, or a single one for all."""
+    counts = [f"{draft.hint}{draft.question}".count(PLACEHOLDER) for draft in drafts]
+    if counts[-1] < 2:
+        return
+    if counts[-1] != (images := len(drafts[-1].image_cells)):
+        raise BadRow(f"it has {images} image(s), but {counts[-1]} {PLACEHOLDER} marks")
+    for draft, count in zip(drafts, counts, strict=True):
+        draft.images_so_far = count
+        if count > 1:
+            draft.hint, draft.question = numbered(draft.hint, draft.question)
 
 
 def _from_conversation(draft: Draft, messages: list[Any]) -> list[Draft]:
@@ -120,8 +167,3 @@ def _from_conversation(draft: Draft, messages: list[Any]) -> list[Draft]:
         )
         for turn, exchange in enumerate(asked, 1)
     ]
-
-
-def _without_placeholder(text: str) -> str:
-    """A model's processor places the image itself."""
-    return _IMAGE_PLACEHOLDER.sub("", text).strip() if "<image>" in text else text

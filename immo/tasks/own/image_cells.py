@@ -18,6 +18,7 @@ _BASE64 = re.compile(
     r"data:image/[\w.+-]+;base64,|(?=(?:/9j/|iVBORw0KGgo|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[A-Za-z0-9+/]{40})"
 )
 _QUOTED_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"")
+_SEPARATOR = re.compile(r"[|;,\n]")
 _SUFFIXES = tuple(SUFFIXES)
 
 
@@ -27,14 +28,19 @@ def images_of(cell: Any) -> list[str | ImageRef]:
         return [cell]
     if isinstance(cell, list):
         return [image for item in cell for image in images_of(item)]
-    if isinstance(cell, dict) and (keys := [key for key in ("path", "image", "url") if key in cell]):
-        return images_of([cell[key] for key in keys])
+    if isinstance(cell, dict) and (keys := [key for key in ("image", "path", "url") if key in cell]):
+        return next(filter(None, (images_of(cell[key]) for key in keys)), [])  # All name the same image.
     if isinstance(cell, str):
         if start := _BASE64.match(cell):
             return [_decoded(cell[start.end() :])]
         if cell.startswith(("['", '["', "[]")) and cell.endswith("]"):
             return images_of([single or double for single, double in _QUOTED_ITEM.findall(cell)])
-    return [path] if (path := text_of(cell, "image")) else []
+    text = text_of(cell, "image")
+    listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    paths = [path.strip() for path in _SEPARATOR.split(listed)]
+    if len(paths) > 1 and all(path.lower().endswith(_SUFFIXES) for path in paths):
+        return list(paths)
+    return [text] if text else []
 
 
 def embeds_image(cell: Any) -> bool:

@@ -19,7 +19,7 @@ from immo.tasks.own.drafts import Draft, read_drafts
 from immo.tasks.own.photos import Photos, folder_rows
 from immo.tasks.own.tables import Row, read_rows
 from immo.tasks.own.vqa import is_vqa_file, vqa_rows
-from immo.tasks.splits import SPLITS, split_name
+from immo.tasks.splits import SPLITS, linked, split_name
 from immo.utils.errors import UserError
 
 MAX_ROWS = 5_000_000
@@ -51,7 +51,7 @@ def read_examples(
         classes = ()
     shared = settings.choices or classes or (_labels(drafts, path, faults) if are_photos else ())
     for draft in drafts:
-        if are_photos and not draft.image and draft.position not in faults:
+        if are_photos and not draft.images and draft.position not in faults:
             faults.add(draft.position, draft.where, "no image")
         draft.question = draft.question or settings.question or ""
         draft.choices = draft.choices or shared
@@ -84,7 +84,7 @@ def _draft_all(rows: Iterable[Row], path: Path, settings: DataSettings, faults: 
             faults.add(position, row.where, fault)
             continue
         if "image" not in settings.columns:
-            refuse_unread_images(row, layouts[row.header], bool(found[0].image_cell), path)
+            refuse_unread_images(row, layouts[row.header], bool(found[0].image_cells), path)
         drafts += found
     check_columns(layouts, path, settings)
     report_unread(layouts, path, read_other_answer=_fill_blank_answers(drafts))
@@ -105,11 +105,13 @@ def _fill_blank_answers(drafts: list[Draft]) -> bool:
 
 
 def _find_images(drafts: list[Draft], photos: Photos, faults: Faults) -> None:
-    by_index: dict[str | ImageRef, str | ImageRef] = {d.index: d.image_cell for d in drafts if d.index}
+    by_index: dict[object, tuple[str | ImageRef, ...]] = {
+        (d.index,): d.image_cells for d in drafts if d.index
+    }
     for draft in drafts:
-        if draft.image_cell:
+        if cells := by_index.get(draft.image_cells, draft.image_cells):
             try:
-                draft.image, draft.image_name = photos.find(by_index.get(draft.image_cell, draft.image_cell))
+                draft.images, draft.image_names = zip(*map(photos.find, cells), strict=True)
             except BadRow as fault:
                 faults.add(draft.position, draft.where, fault)
 
@@ -221,21 +223,19 @@ def _resolve_answers(
 
 
 def _examples(drafts: list[Draft], *, by_class: bool) -> list[Example]:
-    families = _families(drafts)
+    families = linked(_links(draft) for draft in drafts if draft.group or len(draft.images) > 1)
     examples = []
     for draft in drafts:
         choices = tuple(filter(None, draft.choices)) if "" in draft.choices else draft.choices
         examples.append(
             Example(
                 draft.id,
-                Problem(draft.question, choices, draft.hint, draft.image),
+                Problem(draft.question, choices, draft.hint, images=draft.images[: draft.images_so_far]),
                 draft.answer or None,
                 tuple(filter(None, (*draft.rationales, draft.answer_cell.rationale))),
                 direct_answers=None if choices else draft.answer_cell.direct_answers,
                 groups=(draft.answer,) if by_class and draft.answer else (),
-                family=families.get(draft.group)
-                or families.get(f"/{draft.image_name}")
-                or _own_family(draft),
+                family=families.get(next(iter(_links(draft)), "")) or _own_family(draft),
                 split=draft.dataset_split or split_name(draft.split),
             )
         )
@@ -243,23 +243,9 @@ def _examples(drafts: list[Draft], *, by_class: bool) -> list[Example]:
 
 
 def _own_family(draft: Draft) -> str:
-    return draft.image_name or draft.first_question or f"{draft.hint}{draft.question}"
+    return next(iter(draft.image_names), "") or draft.first_question or f"{draft.hint}{draft.question}"
 
 
-def _families(drafts: list[Draft]) -> dict[str, str]:
-    """Union-find over groups and images (named /IMAGE), so that groups sharing a photo stay together."""
-    parents: dict[str, str] = {}
-
-    def root(name: str) -> str:
-        while (parent := parents.setdefault(name, name)) != name:
-            parents[name] = parents[parent]
-            name = parent
-        return name
-
-    for draft in drafts:
-        if draft.group:
-            first, second = sorted(
-                (root(draft.group), root(f"/{draft.image_name}" if draft.image else draft.group))
-            )
-            parents[first] = second
-    return {name: root(name) for name in parents}
+def _links(draft: Draft) -> list[str]:
+    """Its group and its images (named /IMAGE). Rows that share any of them stay in one split."""
+    return [draft.group] * bool(draft.group) + [f"/{name}" for name in draft.image_names]
