@@ -77,7 +77,7 @@ class Mind:
 
     def ask(
         self,
-        image: ImageSource | None,
+        image: ImageSource | Sequence[ImageSource] | None,
         question: str,
         choices: Sequence[str] = (),
         *,
@@ -88,7 +88,7 @@ class Mind:
     ) -> Episode:
         """Play one episode. Whatever fails it is raised, with its own traceback.
 
-        image: a path, a file's bytes, a PIL image, or None for a question without one.
+        image: a path, a file's bytes, a PIL image, a list of these, or None for a question without one.
         question: what is asked.
         choices: the possible answers. Without any, the answer is free text.
         hint: context that goes with the question.
@@ -98,10 +98,11 @@ class Mind:
         """
         if isinstance(choices, str):
             raise UserError(f"`choices` is a list of texts. Write choices=[{choices!r}, ...].")
-        picture = None if image is None else image_from(image)
-        if picture:
+        sources: Any = image if isinstance(image, list | tuple) else [] if image is None else [image]
+        pictures = list(map(image_from, sources))
+        for picture in pictures:
             check_image(picture)  # An unreadable image should fail before a model loads.
-        problem = Problem(question, tuple(map(str, choices)), hint, picture)
+        problem = Problem(question, tuple(map(str, choices)), hint, images=pictures)
         raised: list[Exception] = []
         job = replace(self._job(problem, 0, temperature, seed), on_turn=on_turn, on_error=raised.append)
         [episode] = self.ensemble.play([job])
@@ -114,7 +115,7 @@ class Mind:
     ) -> list[Episode]:
         """Play many problems in batches. Episodes come back in order; a failed one has its `error` set.
 
-        problems: each one's image may be anything that `image_from` takes.
+        problems: each one's images may be anything that `image_from` takes.
         temperature: 0 is greedy; more samples.
         seed: for sampling. Default: the config's.
         """
@@ -127,6 +128,8 @@ class Mind:
             raise UserError(
                 f"The temperature is {temperature}. Give 0 for greedy replies, or more to sample."
             )
-        problem = replace(problem, image=None if problem.image is None else image_from(problem.image))
+        problem = Problem(
+            problem.question, problem.choices, problem.hint, images=map(image_from, problem.images)
+        )
         society = self.society or self.ensemble.society()
         return self.ensemble.job(society, problem, str(index), seed=seed, temperature=temperature)

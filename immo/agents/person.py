@@ -2,11 +2,11 @@
 
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from immo.core.episode import Call, Message, Reply
+from immo.core.episode import Call, ImageRef, Message, Reply
 from immo.core.images import image_on_disk
 from immo.core.tool_calls import as_plain
 from immo.utils.errors import UserError
@@ -28,23 +28,25 @@ class PersonAgent:
 
     def _result(self, call: Call) -> Reply | Exception:
         try:
-            picture = image_on_disk(call.image, Path(self._pictures.name)) if call.image else None
+            files = {image: image_on_disk(image, Path(self._pictures.name)) for image in call.images}
         except (OSError, UserError) as error:
             return error
-        self._show(call, picture)
+        self._show(call, files)
         while (text := _meaning(_read(call), call.choices)) is None:
             say("Type one of the choices, or its number." if call.choices else "Type a reply.")
         return Reply(text)
 
-    def _show(self, call: Call, picture: Path | None) -> None:
+    def _show(self, call: Call, files: Mapping[ImageRef, Path]) -> None:
         say(f"\nYour turn as {call.role} ({call.kind})", "bold")
         seen = len(self._last_shown)
         continues = seen < len(call.messages) and call.messages[:seen] == self._last_shown
         for message in call.messages[seen if continues else 0 :]:
             say(f"[{'you' if message.speaker == 'assistant' else message.speaker}] {message.text}")
+            for number, image in enumerate(message.images, 1):
+                say(f"[image {number}] {files[image]}")
         self._last_shown = call.messages
-        if picture:
-            say(f"[picture] {picture}")
+        if call.image:
+            say(f"[picture] {files[call.image]}")
         for number, choice in enumerate(call.choices, 1):
             say(f"  {number}. {choice}")
 

@@ -42,6 +42,7 @@ def print_turn(turn: Turn) -> None:
 def episode_document(episode: Episode) -> dict[str, Any]:
     turns = [
         {"member": turn.member, "text": turn.text, "role": turn.call.role, "kind": turn.call.kind}
+        | ({"thought": turn.reply.thought} if turn.reply.thought else {})
         for turn in episode.turns
     ]
     return {"answer": episode.answer, "turns": turns, "notes": episode.notes}

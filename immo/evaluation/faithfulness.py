@@ -5,8 +5,9 @@ import re
 import string
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 
-from immo.core.episode import Episode
+from immo.core.episode import Episode, Problem
 from immo.evaluation.problems import image_digests
 from immo.tasks.example import Example
 from immo.utils.errors import UserError
@@ -19,20 +20,28 @@ _YES_OR_NO_QUESTION = re.compile(r"(?:is|are|was|were|do|does|did|has|have|can|c
 
 
 def with_swapped_images(examples: Sequence[Example], seed: int) -> list[Example]:
-    """Each problem with another's picture. No problem keeps its own, even under another file name."""
+    """Each problem with as many pictures of others. None keeps its own, even under another file name."""
     digests = image_digests(examples)
     by_content = {content: image for image, content in digests.items()}
     if len(by_content) < 2:
         raise UserError("Swapping needs two different images or more. Raise --limit, or drop --swap-images.")
     ring = sorted(by_content)
     random.Random(derive_seed(seed, "swap")).shuffle(ring)
-    following = dict(zip(ring, ring[1:] + ring[:1], strict=True))
-    return [
-        replace(example, problem=replace(example.problem, image=by_content[following[digests[image]]]))
-        if (image := example.problem.image)
-        else example
-        for example in examples
-    ]
+    place = {content: at for at, content in enumerate(ring)}
+
+    def swapped(example: Example) -> Example:
+        posed = example.problem
+        if not (own := [digests[image] for image in posed.images]):
+            return example
+        following = (ring[(place[own[0]] + step) % len(ring)] for step in range(1, len(ring)))
+        others = (by_content[content] for content in following if content not in own)
+        if not (images := list(islice(cycle(others), len(own)))):
+            raise UserError(
+                f"Problem {example.id} has all of the images. Raise --limit, or drop --swap-images."
+            )
+        return replace(example, problem=Problem(posed.question, posed.choices, posed.hint, images=images))
+
+    return list(map(swapped, examples))
 
 
 def observations_naming_a_choice(episode: Episode) -> list[bool]:

@@ -61,7 +61,7 @@ def _row(example: Example, episode: Episode) -> Record:
     ]
     return {
         "id": example.id,
-        "image": example.problem.image.source if example.problem.image else None,
+        "image": " | ".join(image.source for image in example.problem.images) or None,
         "answer": answer,
         "confidence": round(sure[0], 4) if len(sure) == 1 and answer is not None else None,
         "monologue": "\n".join(lines),

@@ -15,8 +15,8 @@ def digest(value: object) -> str:
 
 
 def image_digests(examples: Sequence[Example]) -> dict[ImageRef, str]:
-    images = dict.fromkeys(example.problem.image for example in examples)
-    return {image: content_of(image) for image in images if image}
+    images = dict.fromkeys(image for example in examples for image in example.problem.images)
+    return {image: content_of(image) for image in images}
 
 
 def problem_digests(examples: Sequence[Example]) -> dict[str, str]:
@@ -25,7 +25,8 @@ def problem_digests(examples: Sequence[Example]) -> dict[str, str]:
     digests = {}
     for example in examples:
         problem = example.problem
-        image = images[problem.image] if problem.image else None
+        contents = [images[image] for image in problem.images]
+        image = contents if len(contents) > 1 else next(iter(contents), None)  # As stored evals have it.
         digests[example.id] = digest([problem.question, problem.choices, problem.hint, image, example.answer])
     return digests
 

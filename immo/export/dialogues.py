@@ -23,7 +23,7 @@ def write_dialogues(ensemble: Ensemble, dialogues: Sequence[Dialogue], folder: P
             turns[turn.member].append(turn)
     written = {}
     for member, said in turns.items():
-        if any(turn.call.image for turn in said):
+        if any(turn.call.images for turn in said):
             file = folder / f"{member}.dialogues.parquet"
             _write_with_images(said, file)
         else:
@@ -46,16 +46,31 @@ def _row(turn: Turn) -> Record:
     }
 
 
+def _row_in_parts(turn: Turn) -> Record:
+    """Text alone would not tell where each of several images stands."""
+    row = _row(turn)
+    contents = [*as_plain(turn.call).parts, [row["completion"][0]["content"]]]
+    for message, parts in zip([*row["prompt"], *row["completion"]], contents, strict=True):
+        message["content"] = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts
+        ]
+    return row
+
+
 def _write_with_images(turns: Sequence[Turn], file: Path) -> None:
     """Parquet, because its schema tells `datasets` to decode the images. JSON would need a cast."""
     import pyarrow
     from datasets import Features, Image, List, Value
     from pyarrow.parquet import ParquetWriter
 
-    messages = List({"role": Value("string"), "content": Value("string")})
+    in_parts = any(message.images for turn in turns for message in turn.call.messages)
+    text = Value("string")
+    messages = List({"role": text, "content": List({"type": text, "text": text}) if in_parts else text})
     schema = Features({"prompt": messages, "completion": messages, "images": List(Image())}).arrow_schema
     rows = (
-        _row(turn) | {"images": [_embedded(turn.call.image)] if turn.call.image else []} for turn in turns
+        (_row_in_parts(turn) if in_parts else _row(turn))
+        | {"images": list(map(_embedded, as_plain(turn.call).images))}
+        for turn in turns
     )
     with ParquetWriter(file, schema) as writer:
         while batch := list(itertools.islice(rows, _ROWS_IN_MEMORY)):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
-from immo.core.episode import Episode, Turn
+from immo.core.episode import Episode, ImageRef, Turn
 from immo.evaluation.outcomes import Outcome
 from immo.report.listeners import listeners
 from immo.report.pictures import PictureStore
@@ -20,14 +20,10 @@ def browser_data(tables: Sequence[Table]) -> Record:
     speakers: dict[tuple[str, str, str, bool], int] = {}
 
     def turn_of(turn: Turn, episode: Episode) -> list[Any]:
-        call = turn.call
-        image = turn.reply.image or call.image
-        picture = [pictures.place(image)] if image not in (None, episode.problem.image) else []
-        return [
-            _place(speakers, (call.role, call.member, call.kind, call.image is not None)),
-            turn.text,
-            *picture,
-        ]
+        call, thought = turn.call, turn.reply.thought
+        speaker = _place(speakers, (call.role, call.member, call.kind, bool(call.images)))
+        own = [pictures.place(image) for image in _own_images(turn, episode.problem.images)]
+        return [speaker, turn.text, own, thought] if own or thought else [speaker, turn.text]
 
     def episode_of(episode: Episode, outcome: Outcome) -> Record:
         problem = episode.problem
@@ -43,7 +39,7 @@ def browser_data(tables: Sequence[Table]) -> Record:
         notes = {name: note for name, note in episode.notes.items() if name not in votes}
         fields = {
             "problem": _place(problems, posed),
-            "picture": pictures.place(problem.image),
+            "pictures": [pictures.place(image) for image in problem.images],
             "reply": episode.answer,
             "error": episode.error,
             "verdict": _verdict(outcome),
@@ -73,6 +69,14 @@ def browser_data(tables: Sequence[Table]) -> Record:
         ],
         "pictures": pictures.data_urls(),
     }
+
+
+def _own_images(turn: Turn, posed: Sequence[ImageRef]) -> Sequence[ImageRef]:
+    """What a tool made, or how the pictures that a member saw differ from the problem's."""
+    if turn.reply.image:
+        return [turn.reply.image]
+    shown = turn.call.images
+    return [image for image in shown if image not in posed] if set(posed) <= set(shown) else shown
 
 
 def _place(places: dict[Key, int], key: Key) -> int:

@@ -17,9 +17,7 @@ class PictureStore:
         self._places: dict[ImageRef, int] = {}
         self._by_content: dict[str, tuple[int, ImageRef]] = {}
 
-    def place(self, image: ImageRef | None) -> int | None:
-        if image is None:
-            return None
+    def place(self, image: ImageRef) -> int:
         if image not in self._places:
             self._places[image], _ = self._by_content.setdefault(
                 content_of(image), (len(self._by_content), image)

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from immo.core.episode import Call, ImageRef, Message, Reply
-from immo.core.tool_calls import ACT, RESULT, find_call
+from immo.core.episode import IMAGE_MARK, Call, ImageRef, Message, Problem, Reply, image_mark
+from immo.core.tool_calls import ACT, find_call
 from immo.runtime.tool import Tool
 from immo.utils.errors import UserError
 
@@ -14,19 +14,31 @@ _ACT_TOKENS = 256
 _NOW_REPLY = "Now give your reply."
 
 
+class UnseenImages(UserError):
+    """The society's mistake, for which no member's reply is to blame."""
+
+
 @dataclass(frozen=True, slots=True)
 class ToolUse:
-    """messages: the conversation with the calls and results. image: the last picture that a tool made."""
+    """messages: the conversation with the calls and results. image: the last picture that a tool made.
+
+    images: what to show next. That picture takes the place of a single one, and follows several.
+    """
 
     messages: list[Message]
     image: ImageRef | None
+    images: tuple[ImageRef, ...]
 
 
 class EpisodeContext(Protocol):
     """The episode that a role plays in."""
 
+    problem: Problem
+
     def speak(self, call: Call) -> Awaitable[str]: ...
-    def run_tool(self, call: Call, tools: Sequence[Tool]) -> Awaitable[Reply]: ...
+    def run_tool(
+        self, role: str, reply: str, tools: Sequence[Tool], images: Sequence[ImageRef]
+    ) -> Awaitable[Reply]: ...
     def may_call_tools(self) -> bool: ...
 
     def note(self, name: str, value: Any) -> None: ...
@@ -49,6 +61,7 @@ class Role:
         prompt: str | Sequence[Message],
         *,
         image: ImageRef | None = None,
+        images: Sequence[ImageRef] = (),
         kind: str | None = None,
         choices: Sequence[str] = (),
         start: str = "",
@@ -60,6 +73,8 @@ class Role:
 
         prompt: one message from the user, or a whole conversation.
         image: shown with the prompt.
+        images: any number, in place of `image`. Several are named `<image 1>`, `<image 2>` and so on,
+            and one that the prompt names stands at that place.
         kind: what the turn is for. Warm-up knows `caption`, `ask`, `observe`, `summary` and `answer`.
             Left out, it is `answer` with choices, `observe` with an image, and otherwise `say`.
         choices: a local model or vLLM replies with exactly one of them; others are only shown your prompt.
@@ -68,19 +83,23 @@ class Role:
         max_tokens: the longest reply. Default: the member's `max_new_tokens`.
         tools: typed functions with docstrings, which the member may call before it replies.
         """
+        if image and images:
+            raise UserError(f"{self.path} is given both `image` and `images`. Put them all in `images`.")
+        pictures = self._pictures(image or images)
+        messages = (Message("user", prompt),) if isinstance(prompt, str) else tuple(prompt)
+        sees = pictures or any(message.images for message in messages)
         call = Call(
-            messages=(Message("user", prompt),) if isinstance(prompt, str) else tuple(prompt),
+            messages=messages,
             role=self.path,
-            kind=kind or ("answer" if choices else "observe" if image else "say"),
-            image=image,
+            kind=kind or ("answer" if choices else "observe" if sees else "say"),
             choices=tuple(choices),
             start=start,
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             max_tokens=max_tokens,
         )
         if tools:
-            return asyncio.ensure_future(self.with_tools(tools)._reply_after_tools(call))
-        return self._speak(call)
+            return asyncio.ensure_future(self.with_tools(tools)._reply_after_tools(call, pictures))
+        return self._speak(_showing(call, pictures))
 
     def __truediv__(self, name: str | int) -> "Role":
         """A role beneath this one, such as `artists / 3 / "leader"`. It inherits this one's casting."""
@@ -100,7 +119,24 @@ class Role:
         found = tuple(map(Tool.of, tools))
         if len({tool.schema.name for tool in found}) < len(found):
             raise UserError(f"Two tools of {self.path} have the same name. Rename or remove one.")
-        return replace(self, _tools=found)
+        return replace(self, _tools=found)._for_pictures(len(self._context.problem.images))
+
+    def _for_pictures(self, count: int) -> "Role":
+        return replace(self, _tools=tuple(tool.for_pictures(count) for tool in self._tools))
+
+    def _pictures(self, given: ImageRef | Sequence[ImageRef] | None) -> tuple[ImageRef, ...]:
+        """A society that was written for one picture must not answer from the first of several."""
+        if given is None or isinstance(given, Sequence):
+            if not all(isinstance(image, ImageRef) for image in given or ()):
+                raise UserError(f"{self.path} is shown something that is no image. Use immo.image_from.")
+            return tuple(given or ())
+        posed = self._context.problem.images
+        if len(posed) > 1 and given == posed[0]:
+            raise UnseenImages(
+                f"The problem has {len(posed)} images, and {self.path} would be shown only the first. "
+                "In the society, pass images=problem.images, or images=[one] to show one on purpose."
+            )
+        return (given,)
 
     def _speak(self, call: Call) -> Awaitable[str]:
         return self._context.speak(replace(call, tools=tuple(tool.schema for tool in self._tools)))
@@ -108,38 +144,55 @@ class Role:
     async def use_tools(
         self,
         prompt: Sequence[Message],
-        picture: ImageRef | None = None,
+        picture: ImageRef | Sequence[ImageRef] | None = None,
         *,
         sees: bool = False,
         max_tokens: int | None = None,
     ) -> ToolUse:
         """Let the member call the tools of `with_tools`, until it says something else or has no calls left.
 
-        picture: what the tools are given.
-        sees: the member is shown it too, or else the last picture that a tool made.
+        picture: what the tools are given: one, or a list.
+        sees: the member is shown it too, or the last picture that a tool made, as in `ToolUse.images`.
         max_tokens: the longest call.
         """
-        messages, made = list(prompt), None
+        given = current = self._pictures(picture)
+        role, messages, made = self._for_pictures(len(given)), list(prompt), None
         while self._context.may_call_tools():
-            shown = (made or picture) if sees else None
-            reply = await self(messages, kind=ACT, image=shown, max_tokens=max_tokens or _ACT_TOKENS)
+            shown = current if sees else ()
+            reply = await role(messages, kind=ACT, images=shown, max_tokens=max_tokens or _ACT_TOKENS)
             call = find_call(reply, [tool.schema for tool in self._tools])
             messages.append(Message("assistant", reply[: call.end] if call else reply))
             if not call:
                 break
-            asked = Call((Message("user", reply),), role=self.path, kind=RESULT, image=picture)
-            result = await self._context.run_tool(asked, self._tools)
+            result = await self._context.run_tool(self.path, reply, role._tools, given)
             messages.append(Message("tool", result.text))
-            made = result.image or made
-        return ToolUse(messages, made)
+            if result.image:
+                made, current = result.image, (*given, result.image) if len(given) > 1 else (result.image,)
+        return ToolUse(messages, made, current)
 
-    async def _reply_after_tools(self, call: Call) -> str:
-        used = await self.use_tools(
-            call.messages, call.image, sees=call.image is not None, max_tokens=call.max_tokens
-        )
+    async def _reply_after_tools(self, call: Call, pictures: Sequence[ImageRef]) -> str:
+        given = pictures or [image for message in call.messages for image in message.images]
+        used = await self.use_tools(call.messages, given, sees=bool(pictures), max_tokens=call.max_tokens)
         last = used.messages[-1]
         if last.speaker == "assistant" and not (call.choices or call.start):
             return last.text[: call.end_of(last.text)].strip()
         cue = [Message("user", _NOW_REPLY)] if last.speaker != "user" else []
-        image = call.image and (used.image or call.image)
-        return await self._speak(replace(call, messages=(*used.messages, *cue), image=image))
+        call = _showing(replace(call, messages=(*used.messages, *cue)), used.images if pictures else ())
+        return await self._for_pictures(len(given))._speak(call)
+
+
+def _showing(call: Call, images: Sequence[ImageRef]) -> Call:
+    """Several images go to the first user message that names one, or else to the first of all."""
+    if len(images) < 2:
+        return replace(call, image=images[0]) if images else call
+    messages = list(call.messages)
+    if not any(message.speaker == "user" for message in messages):
+        messages.append(Message("user", ""))
+    users = [at for at, message in enumerate(messages) if message.speaker == "user"]
+    naming = (at for at in users if not messages[at].images and IMAGE_MARK.search(messages[at].text))
+    at = next(naming, users[0])
+    marks = [image_mark(number) for number in range(1, len(images) + 1)]
+    unnamed = [mark for mark in marks if messages[at].images or mark not in messages[at].text]
+    shown = Message("user", " ".join(unnamed), tuple(images))
+    messages[at] = shown.followed_by(messages[at]) if unnamed else replace(shown, text=messages[at].text)
+    return replace(call, messages=tuple(messages))

@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from immo.core.episode import Agent, Call, Choose, Episode, Problem, Reply, Turn
+from immo.core.episode import Agent, Call, Choose, Episode, ImageRef, Message, Problem, Reply, Turn
 from immo.core.tool_calls import ERROR, RESULT, as_plain, find_call
 from immo.runtime.loop import idle_stopping_loop, run_until_idle
+from immo.runtime.role import UnseenImages
 from immo.runtime.society import Society
 from immo.runtime.tool import Tool, ToolLimits, ToolRunner
 from immo.utils.errors import UserError
@@ -69,18 +70,19 @@ class _SocietyRun:
     job: Job
     episode: Episode
     society: Society
+    problem: Problem
     prefix: str = ""
     depth: int = 0
     calls_by_role: Counter[str] = field(default_factory=Counter)
     member_by_role: dict[str, str] = field(default_factory=dict)
     faults: list[Exception] = field(default_factory=list)
 
-    async def play(self, problem: Problem, key: str = "") -> str:
+    async def play(self, key: str = "") -> str:
         # Not seeded by rollout, so that a replay of an episode gets the same random numbers.
         rng = random.Random(derive_seed(self.job.seed, self.job.id, key))
         name = self.society.name
         try:
-            answer = await self.society.play(problem, self, rng)
+            answer = await self.society.play(self.problem, self, rng)
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -109,15 +111,20 @@ class _SocietyRun:
     def may_call_tools(self) -> bool:
         return self.calls_by_role[_TOOL_CALLS] < self.job.tool_limits.max_calls
 
-    async def run_tool(self, call: Call, tools: Sequence[Tool]) -> Reply:
+    async def run_tool(
+        self, role: str, reply: str, tools: Sequence[Tool], images: Sequence[ImageRef]
+    ) -> Reply:
         """The turn's role is the caller's with `/tool` added, and its member is `tool:NAME`."""
         if not self.may_call_tools():  # Roles that act at the same time may all have found one left.
             return Reply(f"{ERROR}no calls are left.")
         self.calls_by_role[_TOOL_CALLS] += 1
-        asked = find_call(call.messages[-1].text, [tool.schema for tool in tools])
+        asked = find_call(reply, [tool.schema for tool in tools])
         tool = next((tool for tool in tools if asked and tool.schema.name == asked.name), None)
-        image = call.image if tool and tool.image_parameters else None
-        call = replace(call, role=f"{call.role}/{RESULT}", image=image)
+        given = tuple(images) if tool and tool.image_parameters else ()
+        message = Message("user", reply, given if len(given) > 1 else ())
+        call = Call(
+            (message,), role=f"{role}/{RESULT}", kind=RESULT, image=given[0] if len(given) == 1 else None
+        )
         member, runner = (
             f"tool:{tool.schema.name if tool else 'unknown'}",
             ToolRunner(tuple(tools), self.job.tool_limits),
@@ -146,7 +153,7 @@ class _SocietyRun:
     def _member(self, call: Call) -> str:
         """A role keeps the member that its first call got."""
         if call.role not in self.member_by_role:
-            sees_image = call.image is not None
+            sees_image = bool(call.images)
             self.member_by_role[call.role] = self.society.member_for(
                 call.role, self.runtime.members, sees_image
             )
@@ -190,7 +197,7 @@ class Runtime:
 
     def submit(self, job: Job) -> Episode:
         """Returns the episode, which fills as `step` is called."""
-        run = _SocietyRun(self, job, Episode(job.id, job.problem, job.rollout), job.society)
+        run = _SocietyRun(self, job, Episode(job.id, job.problem, job.rollout), job.society, job.problem)
         self.live += 1
         self._start(self._play(run))
         return run.episode
@@ -257,12 +264,12 @@ class Runtime:
 
     async def _play(self, run: _SocietyRun) -> None:
         try:
-            run.episode.answer = await run.play(run.job.problem)
+            run.episode.answer = await run.play()
         except Exception as error:
             run.job.on_error(error)
             run.episode.error = f"{type(error).__name__}: {error}"
             # The error alone cannot tell: a society may wrap an agent's fault, or trip over its fallback.
-            blameless = run.faults or isinstance(error, OSError)
+            blameless = run.faults or isinstance(error, OSError | UnseenImages)
             run.episode.failed_on_reply = bool(run.episode.turns) and not blameless
         self._finished.append(run.episode)
 
@@ -270,15 +277,26 @@ class Runtime:
         outer, call = waiting.run, waiting.call
         # The faults and the counter stay the episode's, so keys are unique if a society is asked twice.
         run = replace(
-            outer, society=society, prefix=f"{call.role}/", depth=outer.depth + 1, member_by_role={}
+            outer,
+            society=society,
+            problem=_as_problem(call),
+            prefix=f"{call.role}/",
+            depth=outer.depth + 1,
+            member_by_role={},
         )
-        problem = Problem(as_plain(call).messages[-1].text, call.choices, image=call.image)
         try:
             if run.depth > self._MAX_NESTING:
                 raise UserError(f"The member {call.member} contains itself. Give it a cast of its own.")
-            _deliver(waiting, Reply(await run.play(problem, call.key)))
+            _deliver(waiting, Reply(await run.play(call.key)))
         except Exception as error:
             _deliver(waiting, error)
+
+
+def _as_problem(call: Call) -> Problem:
+    """The last message, with all of the call's images. Its own come first, so that its marks hold."""
+    *earlier, last = as_plain(call).messages
+    images = [*last.images, call.image, *(image for message in earlier for image in message.images)]
+    return Problem(last.text, call.choices, images=filter(None, images))
 
 
 def _natural(key: str) -> list[str]:

@@ -2,16 +2,18 @@
 
 import base64
 import io
+import itertools
 from typing import Annotated, Any, Literal
 
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from immo.core.episode import ImageRef, Problem
+from immo.core.episode import IMAGE_MARK, ImageRef, Problem, image_mark
 from immo.core.images import image_from
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _MOST_PIXELS = 50_000_000
+_MOST_IMAGES = 16
 _MOST_CHOICES = 256
 _MOST_CHARACTERS = 200_000
 _COLDEST = 1e-4
@@ -72,6 +74,7 @@ class ChatRequest(BaseModel):
     model: str
     messages: Annotated[list[_Message], Field(min_length=1)]
     choices: Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=_MOST_CHOICES)] = []
+    all_images: bool = False
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
@@ -88,6 +91,12 @@ class ChatRequest(BaseModel):
     @classmethod
     def _nearly_zero_is_greedy(cls, temperature: float | None) -> float | None:
         return 0 if temperature and temperature < _COLDEST else temperature
+
+    @property
+    def first_seen(self) -> int:
+        """The first message whose images are seen. In a chat, a new picture is most often a new subject."""
+        with_images = [at for at, message in enumerate(self.messages) if message.image_urls]
+        return 0 if self.all_images else max(with_images, default=0)
 
     @property
     def stop_strings(self) -> list[str]:
@@ -123,19 +132,48 @@ def read_request(body: bytes) -> tuple[ChatRequest, Problem]:
 
 
 def _problem(request: ChatRequest) -> Problem:
-    """The last message is the question, the earlier ones are its context, and the latest image is seen."""
-    *earlier, last = request.messages
-    if last.role != "user" or not last.text:
+    """The last message is the question, and the earlier ones are its context."""
+    if request.messages[-1].role != "user" or not request.messages[-1].text:
         raise Refusal(400, "The last message must be the user's, and hold the question as text.")
+    unseen, seen = request.messages[: request.first_seen], request.messages[request.first_seen :]
+    urls = [url for message in seen for url in message.image_urls]
+    if len(urls) > _MOST_IMAGES:
+        raise Refusal(400, f"There are {len(urls)} images, over the limit of {_MOST_IMAGES}. Send fewer.")
+    if len(urls) > 1 and any(IMAGE_MARK.search(message.text) for message in seen if message.image_urls):
+        urls = _in_order_of_marks(seen, urls)
+    elif len(urls) > 1:
+        seen = _with_marks(seen)
+    *earlier, last = *unseen, *seen
     context = [
         message.text if message.role in ("system", "developer") else f"{message.role.title()}: {message.text}"
         for message in earlier
         if message.text
     ]
-    urls = next((m.image_urls for m in reversed(request.messages) if m.image_urls), [])
-    if len(urls) > 1:
-        raise Refusal(400, f"A message holds {len(urls)} images, but this model sees one. Send one.")
-    return Problem(last.text, tuple(request.choices), "\n".join(context), _image(urls[0]) if urls else None)
+    return Problem(last.text, tuple(request.choices), "\n".join(context), images=map(_image, urls))
+
+
+def _with_marks(messages: list[_Message]) -> list[_Message]:
+    """With a mark in each image's place."""
+    marks = (_Text(type="text", text=image_mark(number)) for number in itertools.count(1))
+    return [
+        _Message(role=m.role, content=[next(marks) if isinstance(p, _Image) else p for p in m.content])
+        for m in messages
+    ]
+
+
+def _in_order_of_marks(messages: list[_Message], urls: list[str]) -> list[str]:
+    """Where each image follows a mark of its own, as immo itself sends them, that is its number."""
+    labels = [
+        int(mark[1])
+        for message in messages
+        for before, part in itertools.pairwise(message.content)
+        if isinstance(part, _Image) and isinstance(before, _Text)
+        for mark in IMAGE_MARK.finditer(before.text)
+        if mark.end() == len(before.text)
+    ]
+    if sorted(labels) != list(range(1, len(urls) + 1)):
+        return urls
+    return [url for _, url in sorted(zip(labels, urls, strict=True))]
 
 
 def _image(url: str) -> ImageRef:

@@ -21,6 +21,8 @@ class Answering:
             "created": int(time.time()),
             "model": request.model,
         }
+        if unseen := sum(len(message.image_urls) for message in request.messages[: request.first_seen]):
+            self._head["unseen_images"] = unseen
 
     def whole(self, episode: Episode) -> Document:
         text, finish_reason = self._answer(episode)
@@ -66,7 +68,8 @@ def event(document: Document) -> str:
 
 
 def _turn(turn: Turn) -> Document:
-    return {"member": turn.member, "text": turn.text, "role": turn.call.role, "kind": turn.call.kind}
+    said = {"member": turn.member, "text": turn.text, "role": turn.call.role, "kind": turn.call.kind}
+    return said | ({"thought": turn.reply.thought} if turn.reply.thought else {})
 
 
 def _usage(episode: Episode) -> Document:

@@ -7,7 +7,7 @@ from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.hooks import Played
 from immo.societies.mindstorm import Exchange, Inquiry, WorkedExample
-from immo.societies.prompting import ONE_LINE, state
+from immo.societies.prompting import ONE_LINE, one_line, state
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TAGGER = "dslim/bert-base-NER"
@@ -67,7 +67,7 @@ async def caption(
 
     embedder, tagger: the models that score the caption afterwards, if there is a reference text.
     """
-    problem = Problem(problem.question or QUESTION, hint=problem.hint, image=problem.image)
+    problem = Problem(problem.question or QUESTION, hint=problem.hint, images=problem.images)
     worked = EXAMPLES if examples else ()
     inquiry = Inquiry(rounds, instructions, worked, summary_tokens, angles=ANGLES)
     summary = await inquiry.hold(problem, organizer, vision)
@@ -77,7 +77,8 @@ async def caption(
         talk.append(Message("user", state(example.problem, caption=example.summary)))
         talk.append(Message("assistant", f"Caption: {example.answer}"))
     talk.append(Message("user", state(problem, caption=summary)))
-    return await leader(talk, kind="answer", start="Caption:", stop=ONE_LINE, max_tokens=summary_tokens)
+    reply = await leader(talk, kind="answer", start="Caption:", stop=ONE_LINE, max_tokens=summary_tokens)
+    return one_line(reply, "Caption:")
 
 
 def wrap_up(played: Played, reference: str | None) -> dict[str, Any]:
@@ -89,7 +90,10 @@ def wrap_up(played: Played, reference: str | None) -> dict[str, Any]:
     entities = named_entities(reference, played.setting("tagger"))
     if not entities:
         return {"entities": [], "similarity": None, "similarity_alone": None}
-    alone = next(turn.text for turn in played.episode.turns if turn.call.role == "vision/0")
+    turns = played.episode.turns
+    alone = " ".join(
+        turn.text for turn in turns if (turn.call.role, turn.call.kind) == ("vision/0", "caption")
+    )
     embed = Embedder(played.setting("embedder"))
     names, ours, single = embed([", ".join(entities), played.episode.answer or "", alone])
     return {

@@ -74,7 +74,7 @@ class _PaidObserver:
         async def agrees(role: Role, question: str, kind: str, reply: str = "") -> bool:
             said = await role(
                 question.format(contract=contract, reply=reply),
-                image=options["image"] if role is self.judge else None,
+                images=options["images"] if role is self.judge else (),
                 kind=kind,
                 choices=("yes", "no"),
                 stop=ONE_LINE,

@@ -13,7 +13,7 @@ from immo.core.works import Move, Report, Route
 from immo.runtime import Role
 from immo.societies.crowds import Fallbacks, baseline, required, subject_of
 from immo.societies.hooks import Played
-from immo.societies.prompting import ONE_LINE, ONE_QUESTION, describe
+from immo.societies.prompting import ONE_LINE, ONE_QUESTION, describe, one_line
 from immo.societies.voting import read_vote
 
 MOVES: tuple[Move, ...] = typing.get_args(Move)
@@ -88,7 +88,7 @@ async def explore(
             for question in questions
         )
     )
-    return "\n".join(answers)
+    return "\n".join(one_line(answer, "Answer:") for answer in answers)
 
 
 def wrap_up(played: Played) -> dict[str, Any]:
@@ -117,7 +117,7 @@ async def _visit(simulator: Role, house: int, moves: Sequence[Move], kind: str) 
 async def _describe_view(
     first_mate: Role, observer: Role, frame: ImageRef, rounds: int, reply_tokens: int
 ) -> str:
-    news = LOOK.format(caption=await describe(observer, frame))
+    news = LOOK.format(caption=await describe(observer, [frame]))
     talk = []
     for _ in range(rounds):
         talk.append(Message("user", f"{news}\n{ASK}"))

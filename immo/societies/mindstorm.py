@@ -125,10 +125,9 @@ class Inquiry:
     angles: Sequence[str] = ()
 
     async def hold(self, problem: Problem, organizer: Role, vision: Sequence[Role]) -> str:
-        image = problem.image
-        if image is None:
+        if not (images := problem.images):
             raise UserError("This society needs a picture. Give an image as its input.")
-        captions = await gather(*(describe(member, image) for member in vision))
+        captions = await gather(*(describe(member, images) for member in vision))
         talk, record = self._opening_messages(len(vision)), list[Exchange]()
         news = state(problem, caption=_side_by_side(captions), letters=self.letters)
         for number in range(self.rounds):
@@ -141,11 +140,11 @@ class Inquiry:
                 if self.know and record
                 else question
             )
-            answers = await gather(*(member(prompt, image=image, stop=ONE_LINE) for member in vision))
+            answers = await gather(*(member(prompt, images=images, stop=ONE_LINE) for member in vision))
             record.append(Exchange(question, answers))
             news = _heard(answers)
         if self.change:
-            revised = await gather(*(_reconsider(exchange, vision, image) for exchange in record))
+            revised = await gather(*(_reconsider(exchange, vision, images) for exchange in record))
             if changed := [new for new, old in zip(revised, record, strict=True) if new != old]:
                 news = "\n".join([news, REVISED, *map(_exchange_text, changed)])
         talk.append(Message("user", f"{news}\n{SUM_UP}"))
@@ -179,7 +178,7 @@ class Inquiry:
         return ASK, "Question:"
 
 
-async def _reconsider(exchange: Exchange, vision: Sequence[Role], image: ImageRef) -> Exchange:
+async def _reconsider(exchange: Exchange, vision: Sequence[Role], images: Sequence[ImageRef]) -> Exchange:
     options = tuple(dict.fromkeys(filter(None, exchange.answers)))
     if len(set(exchange.answers)) == 1:
         return exchange
@@ -189,7 +188,7 @@ async def _reconsider(exchange: Exchange, vision: Sequence[Role], image: ImageRe
             f"Question: {exchange.question}\nYou answered: {own}\nChoices: {_side_by_side(options)}\n"
             "Look again, and reply with the best of these choices."
         )
-        reply = await member(prompt, image=image, kind="revise", choices=options, stop=ONE_LINE)
+        reply = await member(prompt, images=images, kind="revise", choices=options, stop=ONE_LINE)
         return read_vote(reply, options) or own
 
     return Exchange(exchange.question, await gather(*map(keep_or_change, vision, exchange.answers)))
@@ -199,7 +198,7 @@ async def _vote(problem: Problem, vision: Sequence[Role], summary: str, letters:
     ballot = state(problem, caption=summary, letters=letters)
     start = "Answer:" if letters else ""
     replies = await gather(
-        *(decide(m, ballot, problem, letters=letters, image=problem.image, start=start) for m in vision)
+        *(decide(m, ballot, problem, letters=letters, images=problem.images, start=start) for m in vision)
     )
     votes = count_votes(replies, problem.choices)
     vision[0].note("votes", votes.to_json())

@@ -69,17 +69,17 @@ async def monologue(
     if examples:
         messages += _worked_examples(letters, outright)
 
-    latest, picture = state(problem, letters=letters), problem.image
+    latest, pictures = state(problem, letters=letters), problem.images
     reasoner = reasoner.with_tools(tools) if tools else reasoner
     if problem.image:
-        caption = await describe(observer, problem.image, caption_prompt)
+        caption = await describe(observer, problem.images, caption_prompt)
         latest = state(problem, caption=caption, letters=letters)
         for turn in range(turns):
             if any(tool.image_parameters for tool in tools):
                 used = await reasoner.use_tools(
-                    [*messages, Message("user", f"{latest}\n{ACT}")], problem.image
+                    [*messages, Message("user", f"{latest}\n{ACT}")], problem.images
                 )
-                messages, latest, picture = used.messages, "", used.image or problem.image
+                messages, latest, pictures = used.messages, "", used.images
             cue = ASK_ANOTHER if turn and examples else ASK
             cue = ASK_OUTRIGHT if outright and turn + 1 == turns else cue
             messages.append(Message("user", f"{latest}\n{cue}".lstrip("\n")))
@@ -88,10 +88,10 @@ async def monologue(
             if early_answer and question.lower().rstrip(".?") == READY.lower().rstrip("."):
                 latest = ""
                 break
-            latest = f"Observer: {await observer(question, image=picture, stop=ONE_LINE)}"
+            latest = f"Observer: {await observer(question, images=pictures, stop=ONE_LINE)}"
     if not all(tool.image_parameters for tool in tools):
         used = await reasoner.use_tools(
-            [*messages, Message("user", f"{latest}\n{ACT}".lstrip())], problem.image
+            [*messages, Message("user", f"{latest}\n{ACT}".lstrip())], problem.images
         )
         messages, latest = used.messages, ""
     messages.append(Message("user", f"{latest}\n{CONCLUDE}".lstrip()))

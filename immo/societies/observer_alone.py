@@ -23,15 +23,15 @@ async def observer_alone(
     tools: it may call them before it answers.
     """
     letters = letters and can_be_lettered(problem)
-    messages, cue, picture = list[Message](), state(problem, letters=letters), problem.image
+    messages, cue, pictures = list[Message](), state(problem, letters=letters), problem.images
     observer = observer.with_tools(tools)
     if solution_tokens:
         messages.append(Message("user", f"{cue}\n{SOLVE}"))
-        solution = await observer(messages, image=picture, kind="solve", max_tokens=solution_tokens)
+        solution = await observer(messages, images=pictures, kind="solve", max_tokens=solution_tokens)
         messages, cue = [*messages, Message("assistant", solution)], FINAL
     if tools:
-        used = await observer.use_tools([*messages, Message("user", f"{cue}\n{ACT}")], picture, sees=True)
-        messages, cue, picture = used.messages, CONCLUDE, used.image or picture
+        used = await observer.use_tools([*messages, Message("user", f"{cue}\n{ACT}")], pictures, sees=True)
+        messages, cue, pictures = used.messages, CONCLUDE, used.images
     start = "Answer:" if letters or messages else ""
     messages.append(Message("user", cue + "\nAnswer with the letter." * letters))
-    return await decide(observer, messages, problem, letters=letters, image=picture, start=start)
+    return await decide(observer, messages, problem, letters=letters, images=pictures, start=start)

@@ -1,9 +1,11 @@
 """What the question-answering societies have in common."""
 
+import re
 import string
+from asyncio import gather
 from collections.abc import Sequence
 
-from immo.core.episode import ImageRef, Message, Problem
+from immo.core.episode import ImageRef, Message, Problem, image_mark
 from immo.runtime import Role
 
 DESCRIBE = "Describe the picture in one sentence."
@@ -27,8 +29,18 @@ def state(problem: Problem, *, caption: str = "", letters: bool = False) -> str:
     return "\n".join(lines)
 
 
-async def describe(observer: Role, image: ImageRef, prompt: str = DESCRIBE) -> str:
-    return await observer(prompt, image=image, kind="caption", stop=ONE_LINE)
+async def describe(observer: Role, images: Sequence[ImageRef], prompt: str = DESCRIBE) -> str:
+    """Several pictures get a caption each, after the marks by which a question can name them."""
+    if len(images) == 1:
+        return await observer(prompt, images=images, kind="caption", stop=ONE_LINE)
+    captions = await gather(*(describe(observer, [image], prompt) for image in images))
+    return " ".join(f"{image_mark(number)} {caption}" for number, caption in enumerate(captions, 1))
+
+
+def one_line(reply: str, start: str) -> str:
+    """An endpoint's answer may span lines. This is the last that follows `start`, or else the first."""
+    *_, said = re.split(rf"(?im)^\W*{re.escape(start)}\**", reply)
+    return (said.strip() or reply).partition("\n")[0].strip()
 
 
 async def decide(
@@ -37,13 +49,13 @@ async def decide(
     problem: Problem,
     *,
     letters: bool = False,
-    image: ImageRef | None = None,
+    images: Sequence[ImageRef] = (),
     start: str = "Answer:",
 ) -> str:
     """The final answer. A letter is turned back into its choice, since a choice may itself be a letter."""
     labels = _letters(problem, letters)
     reply = await role(
-        prompt, image=image, kind="answer", choices=labels or problem.choices, start=start, stop=ONE_LINE
+        prompt, images=images, kind="answer", choices=labels or problem.choices, start=start, stop=ONE_LINE
     )
     return problem.choices[labels.index(reply)] if reply in labels else reply
 

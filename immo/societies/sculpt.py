@@ -47,7 +47,7 @@ async def sculpt(
         views = sculpture.views
         captions = await asyncio.gather(
             *(
-                describe(critic, ImageRef(view), CRITICISE)
+                describe(critic, [ImageRef(view)], CRITICISE)
                 for critic, view in zip(seats(critics, len(views)), views.values(), strict=True)
             )
         )

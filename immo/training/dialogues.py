@@ -43,6 +43,7 @@ class _Stored(Settings):
     choices: list[str] | None = None
     hint: str | None = None
     image: str | None = None
+    images: tuple[str, ...] = ()
     teacher: str = "unknown"
     society: str | None = None
     turns: tuple[Line, ...]
@@ -77,12 +78,15 @@ def read_dialogues(path: Path) -> list[Dialogue]:
             faults += [f"{where}: {'.'.join(map(str, e['loc']))} {e['msg']}" for e in error.errors()]
             continue
         fields: dict[str, Any] = stored.model_dump(exclude={"turns"})
-        problem = problem_from_json(fields | {"image": (stored.image or "").replace("\\", "/")}, path.parent)
+        if stored.image and stored.images and stored.image != stored.images[0]:
+            faults.append(f"{where}: it has both `image` and `images`; list them all in `images`")
+        paths = [name.replace("\\", "/") for name in stored.images or [stored.image] if name]
+        problem = problem_from_json(fields | {"image": None, "images": paths}, path.parent)
         lines = tuple(
             line.model_copy(update={"image": str(path.parent / line.image)}) if line.image else line
             for line in stored.turns
         )
-        images = [problem.image and problem.image.source, *(line.image for line in lines)]
+        images = [*(image.source for image in problem.images), *(line.image for line in lines)]
         faults += [
             f"{where}: there is no image {image}" for image in images if image and not Path(image).is_file()
         ]

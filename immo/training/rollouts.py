@@ -53,7 +53,7 @@ def find_speakers(ensemble: Ensemble, problem: Problem) -> dict[str, bool]:
     names = [turn.member for turn in episode.turns]
     if episode.failed_on_reply:  # It refused a made-up reply, so others might have spoken later.
         names += members_of(ensemble.setup, society)
-    return {name: any(turn.call.image for turn in episode.turns if turn.member == name) for name in names}
+    return {name: any(turn.call.images for turn in episode.turns if turn.member == name) for name in names}
 
 
 def roll_out(

@@ -13,7 +13,7 @@ import torch
 from immo.config.training import for_member
 from immo.core.episode import Turn
 from immo.core.images import image_digest
-from immo.tasks.splits import hold_out, sample
+from immo.tasks.splits import hold_out, linked, sample
 from immo.training.dialogues import DIRECT, Dialogue, read_dialogues, replay
 from immo.training.learner import Learner, trainable_members
 from immo.training.stage import Stage
@@ -42,7 +42,8 @@ def train_sft(stage: Stage) -> Record:
     replayed = list(replay(stage.ensemble, sample(read_dialogues(path), settings.limit, config.seed)))
     held, train = [], replayed
     if settings.held_out:
-        held, train = hold_out(replayed, [settings.held_out], config.seed, _source_of)
+        family = _families([dialogue for dialogue, _ in replayed])
+        held, train = hold_out(replayed, [settings.held_out], config.seed, lambda pair: family[pair[0]])
         trained_on = {dialogue.id.removesuffix(DIRECT) for dialogue, _ in train}
         held = [pair for pair in held if pair[0].id.removesuffix(DIRECT) not in trained_on]
     speakers = [turn.member for _, turns in train for turn in turns]
@@ -61,9 +62,11 @@ def train_sft(stage: Stage) -> Record:
     return summary
 
 
-def _source_of(replayed: Replayed) -> str:
-    dialogue = replayed[0]
-    return image_digest(dialogue.problem.image) if dialogue.problem.image else dialogue.id
+def _families(dialogues: Sequence[Dialogue]) -> dict[Dialogue, str]:
+    """Dialogues that share any image are of one family."""
+    sources = {d: [image_digest(image) for image in d.problem.images] or [d.id] for d in dialogues}
+    family = linked(sources.values())
+    return {dialogue: family[names[0]] for dialogue, names in sources.items()}
 
 
 class _Trainer:

@@ -12,7 +12,7 @@ from email.utils import formatdate
 import pytest
 from PIL import Image
 
-from immo import calculator
+from immo import calculator, image_from
 from immo.agents.endpoint.agent import EndpointAgent
 from immo.agents.endpoint.faults import BudgetSpent, EndpointError, Overflow, fault_for
 from immo.config.endpoint import EndpointSettings
@@ -472,3 +472,41 @@ def test_a_server_without_tool_calls_is_given_the_plain_format(server):
     plain = EndpointAgent(MemberSettings(model="m", endpoint={"url": server.url}, tool_format="plain"))
     assert play(with_calculator, Problem("?"), {"reasoner": plain}).answer == "Result: 42"
     assert "tools" not in server.requests[-1].body
+
+
+@pytest.mark.parametrize(
+    ("content", "fields"),
+    [
+        ("<think>\nA cat? No.\n</think>\n\nA dog.", {}),
+        ("A cat? No.</think>A dog.", {}),
+        ("A dog.", {"reasoning": "A cat? No."}),
+        ("A dog.", {"reasoning": {"effort": "low"}, "reasoning_content": "A cat? No.\n"}),
+        (
+            [{"type": "thinking", "thinking": [{"type": "text", "text": "A cat? No."}]}, {"text": "A dog."}],
+            {},
+        ),
+    ],
+)
+def test_a_thought_is_kept_and_not_passed_on(server, tmp_path, content, fields):
+    async def relay(problem, reasoner):
+        return await reasoner(await reasoner(problem.question, stop=("?", "\n")))
+
+    server.script(says(content, **fields), says("Yes."))
+    episode = play(relay, Problem("What is it?"), {"reasoner": agent(server.url)})
+    assert server.requests[1].body["messages"] == [{"role": "user", "content": "A dog."}]
+    assert episode_to_json(episode, tmp_path)["turns"][0]["thought"] == "A cat? No."
+
+
+def test_each_of_several_images_is_sent_in_its_place(server):
+    a, b, c = (image_from(Image.new("RGB", (width, 1))) for width in (1, 2, 3))
+    talk = (Message("user", "This."), Message("assistant", "Yes."), Message("user", "<image 2> or?", [b, c]))
+    ask(server, Call(talk, image=a, start="Answer:"))
+
+    def read(part):
+        if "text" in part:
+            return part["text"]
+        return Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2]))).width
+
+    first, _, last = (message["content"] for message in server.requests[0].body["messages"])
+    assert list(map(read, first)) == [1, "This."]
+    assert list(map(read, last)) == [2, "<image 2>", 3, " or?", '\nBegin your reply with "Answer:".']

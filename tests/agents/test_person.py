@@ -74,3 +74,10 @@ def test_a_prompt_cannot_drive_the_terminal(types, capsys):
     reply("\x1b[2J[bold]hello", start="\x1b[H")
     err = capsys.readouterr().err
     assert "\x1b" not in err and "[bold]hello" in err
+
+
+def test_a_person_is_shown_every_picture_by_its_number(types, capsys, tmp_path):
+    types("The second.\n")
+    files = [tmp_path / "a.png", tmp_path / "b.png"]
+    PersonAgent().respond([Call((Message("user", "Which?", [ImageRef(str(file)) for file in files]),))])
+    assert f"[image 1] {files[0]}\n[image 2] {files[1]}" in capsys.readouterr().err

@@ -7,10 +7,11 @@ from immo.core.episode import ImageRef, Problem
 from immo.evaluation import evaluate
 from immo.evaluation.comparison import swap_drop
 from immo.evaluation.faithfulness import names_a_choice, with_swapped_images
+from immo.evaluation.problems import problem_digests
 from immo.evaluation.wording import cautions
 from immo.tasks import Example
 from immo.utils.errors import UserError
-from tests.evaluation.helpers import colour_of, colour_task, scripted
+from tests.evaluation.helpers import colour_of, colour_task, paint, scripted
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -71,3 +72,15 @@ def test_an_observer_that_names_choices_is_flagged_with_a_warning(tmp_path):
     describing = evaluate(scripted(), task)
     assert describing["observer"] == {"turns": 12, "names_choices": 0, "flagged": False}
     assert not list(cautions(describing))
+
+
+def test_every_one_of_several_pictures_counts_and_is_swapped(tmp_path):
+    a, b, c, d = (ImageRef(str(paint(tmp_path / f"{number}.png", number))) for number in range(4))
+    sets = [(a, b, c), (a, c, b), (c, d), (a,), ()]
+    examples = [Example(str(id), Problem("Q", images=images)) for id, images in enumerate(sets)]
+    assert len(set(problem_digests(examples).values())) == len(sets)
+    for seed in range(5):
+        for own, swapped in zip(sets, with_swapped_images(examples, seed), strict=True):
+            assert len(swapped.problem.images) == len(own) and not set(own) & set(swapped.problem.images)
+    with pytest.raises(UserError, match="Problem 0 has all of the images"):
+        with_swapped_images(examples[:2], 0)

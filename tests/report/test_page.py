@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from immo.agents.scripted import ScriptedAgent
 from immo.core.episode import Problem
 from immo.runtime import Role, Society
 from immo.tasks import Example, Task
 from immo.utils.files import append_lines
-from tests.evaluation.helpers import colour_task, number_of, reason, scripted
+from tests.evaluation.helpers import colour_of, colour_task, number_of, reason, scripted
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>&amp; {{ 7 * 7 }} <!--'
 
@@ -163,3 +164,26 @@ def test_a_run_whose_pictures_are_gone_and_whose_split_has_no_answers(add_eval, 
     page = open_report()
     assert "file is missing" in page.text_content(".problem")
     assert texts(page, ".side h4 b") == ["· unscored"] * 2
+
+
+def test_several_pictures_a_thought_and_a_tools_picture(add_eval, open_report, tmp_path):
+    class Thinker(ScriptedAgent):
+        def respond(self, calls):
+            replies = zip(calls, super().respond(calls), strict=True)
+            return [replace(r, thought=f"Hm. {MARKUP}" * (c.kind == "answer")) for c, r in replies]
+
+    red, green = (example.problem.image for example in colour_task(tmp_path / "pictures", 2).examples)
+    problem = Problem("Is <image 2> redder than <image 1>?", ("yes", "no"), images=[red, green])
+    ensemble = scripted(societies={"monologue": {"turns": 1, "tools": ["zoom"]}})
+    reasoner = Thinker(["zoom(2, 0, 0, 50, 50)", "Ready.", "What fills <image 3>?", "no"])
+    observer = ScriptedAgent(lambda call: f"It is all {colour_of(call.images[-1])}.")
+    ensemble = replace(ensemble, agents={"reasoner": reasoner, "observer": observer})
+    add_eval(ensemble, Task("pairs", "test", [Example("0", problem, "no")], 1))
+    page = open_report()
+    assert texts(page, ".problem figcaption") == ["<image 1>", "<image 2>"]
+    assert [turn.locator("img").count() for turn in page.locator(".turn").all()] == [1, 1, 0, 1, 0, 0, 1, 0]
+    assert not page.is_visible(".thought p")
+    page.click(".thought summary")
+    assert page.inner_text(".thought p") == f"Hm. {MARKUP}"
+    page.fill("#search", "hm.")
+    assert page.text_content("#count") == "1 of 1"

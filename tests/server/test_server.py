@@ -17,7 +17,7 @@ from immo.agents.scripted import ScriptedAgent
 from immo.config.loading import validate
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Message, Reply
-from immo.core.images import open_image
+from immo.core.images import image_from, open_image
 from immo.ensemble import Ensemble, Setup, open_ensemble
 from immo.runtime import Society
 from immo.server.app import Limits
@@ -137,6 +137,26 @@ def test_a_conversation_becomes_context_for_its_last_message(shared):
     assert completion.choices[0].message.content == "Third: red 2"
     assert shared.problems[-1].hint == "Be brief.\nUser: First\nAssistant: One.\nUser: Second"
     assert shared.problems[-1].choices == ("yes", "no")
+
+
+def test_several_images_keep_their_places_and_numbers(served):
+    async def look(problem, observer):
+        shades = [open_image(image).getpixel((0, 0))[0] for image in problem.images]
+        return f"{problem.hint} / {problem.question} / {shades}"
+
+    client, (one, two, three) = served.start(look), (picture((shade, 0, 0)) for shade in (1, 2, 3))
+    talk = [user("First", one), {"role": "assistant", "content": "Yes."}, user("Which?", two, three)]
+    latest, whole = chat(client, *talk), chat(client, *talk, extra_body={"all_images": True})
+    assert latest.choices[0].message.content.endswith("Yes. / Which?\n<image 1>\n<image 2> / [2, 3]")
+    assert whole.choices[0].message.content == (
+        "User: First\n<image 1>\nAssistant: Yes. / Which?\n<image 2>\n<image 3> / [1, 2, 3]"
+    )
+    assert latest.unseen_images == 1 and "unseen_images" not in whole.to_dict()
+
+    images = [image_from(Image.new("RGB", (4, 4), (shade, 0, 0))) for shade in (1, 2)]
+    member = EndpointAgent(MemberSettings(model="immo", endpoint={"url": served.url}))
+    [reply] = member.respond([Call((Message("user", "<image 2> or <image 1>", images),))])
+    assert reply.text == "/ <image 2>\n or <image 1> / [1, 2]"
 
 
 def test_the_answer_ends_before_a_stop_string(shared):
@@ -265,7 +285,7 @@ def test_no_path_or_address_in_a_request_is_read(shared, tmp_path):
         ([user("Look", picture(size=(90, 90))[:-120])], {}, "damaged"),
         ([user("Look", picture(kind="tiff"))], {}, "none of PNG"),
         ([user("Look", picture(0, size=(8000, 8000), mode="1"))], {}, "Scale it down"),
-        ([user("Look", picture(), picture())], {}, "holds 2 images"),
+        ([user("Look", *[picture()] * 17)], {}, "17 images, over the limit"),
         ([user(" ", picture())], {}, "question as text"),
         ([{"role": "assistant", "content": "Hi"}], {}, "must be the user's"),
         ([{"role": "tool", "content": "Hi"}], {}, "messages.0.role"),

@@ -30,6 +30,13 @@ def test_the_organizer_asks_with_the_aim_in_view_and_the_leader_writes_from_the_
     assert (final.role, final.image, final.choices, episode.answer) == ("leader", None, (), "<leader#0>")
 
 
+@pytest.mark.parametrize(
+    "reply", ["A fair.\n\nIt says where.", "Here is one:\n\n**Caption:** A fair.\nEnjoy."]
+)
+def test_the_caption_is_one_line_of_a_longer_reply(reply):
+    assert play(caption, PHOTO, scripted() | {"leader": ScriptedAgent([reply])}).answer == "A fair."
+
+
 def test_the_organizer_is_steered_to_place_time_and_event_and_then_left_free():
     turns = play(caption, PHOTO, scripted(), rounds=4).turns
     assert [turn.call.start for turn in turns if turn.call.kind == "ask"] == [

@@ -66,3 +66,8 @@ def test_floor_is_seen_only_ahead_within_sight_and_before_a_wall():
     assert seen(0) == {"ahead", "door"}
     assert seen(np.pi / 2) == {"left"}
     assert seen(0, np.pi / 2, np.pi) == {"ahead", "door", "left"}
+
+
+def test_an_answer_of_several_lines_still_takes_one():
+    members = crew("stop", "Let me count.\nAnswer: two", "red\n\nThe walls show it.")
+    assert play(explore, Problem("Rooms?\nColour?"), members, rounds=0).answer == "two\nred"

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -97,18 +97,18 @@ class EndpointAgent:
         self, client: openai.AsyncOpenAI, call: Call, encode: Callable[[ImageRef], str]
     ) -> Reply | Exception:
         try:
-            image_url = await asyncio.to_thread(encode, call.image) if call.image else None
+            urls = {image: await asyncio.to_thread(encode, image) for image in call.images}
         except Exception as error:
             return error
         try:
-            return await self._reply(client, call, image_url)
+            return await self._reply(client, call, urls)
         except EndpointError as error:
             return error
 
-    async def _reply(self, client: openai.AsyncOpenAI, call: Call, image_url: str | None) -> Reply:
+    async def _reply(self, client: openai.AsyncOpenAI, call: Call, urls: Mapping[ImageRef, str]) -> Reply:
         asked, trims, was_empty = call, 0, False
         while True:
-            body = request_body(asked, self._model, self._endpoint, self._max_new_tokens, image_url)
+            body = request_body(asked, self._model, self._endpoint, self._max_new_tokens, urls)
             try:
                 completion = await self._complete(client, body)
             except Overflow:
@@ -119,7 +119,7 @@ class EndpointAgent:
                 continue
             reply = read_reply(call, completion)
             self.tokens_used += reply.prompt_tokens + reply.reply_tokens or estimate_tokens(
-                "".join(message.text for message in asked.messages) + completion.text
+                "".join(message.text for message in asked.messages) + completion.reasoning + completion.text
             )
             if completion.refusal:
                 raise EndpointError(f"{self._model} refused: {quote(completion.refusal)}")

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -24,6 +25,7 @@ _LEAST_TRIM = 64
 
 class _Part(BaseModel):
     text: str = ""
+    thinking: "str | list[_Part] | None" = None
 
 
 class _Function(BaseModel):
@@ -39,6 +41,9 @@ class _Message(BaseModel):
     tool_calls: list[_ToolCall] | None = None
     content: str | list[_Part] | None = None
     refusal: str | None = None
+    # vLLM sends the first, and once sent the second. Some servers fill them with other things than text.
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 class _Choice(BaseModel):
@@ -65,8 +70,15 @@ class Completion(BaseModel):
             return f"{name}({arguments if isinstance(arguments, str) else json.dumps(arguments)})".replace(
                 "\n", " "
             )
-        content = self.choices[0].message.content or ""
-        return content if isinstance(content, str) else "".join(part.text for part in content)
+        return _text_of(self.choices[0].message.content)
+
+    @property
+    def reasoning(self) -> str:
+        """A thought that the server has parted from the reply. Mistral makes it a part of the content."""
+        message = self.choices[0].message
+        parts = message.content if isinstance(message.content, list) else []
+        found = (message.reasoning, message.reasoning_content, "".join(_text_of(p.thinking) for p in parts))
+        return next((text.strip() for text in found if text and isinstance(text, str)), "")
 
     @property
     def refusal(self) -> str | None:
@@ -76,12 +88,16 @@ class Completion(BaseModel):
         )
 
 
+def _text_of(content: str | list[_Part] | None) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content or ())
+
+
 def estimate_tokens(text: str) -> int:
     return -(-len(text) // _CHARACTERS_PER_TOKEN)
 
 
 def request_body(
-    call: Call, model: str, endpoint: EndpointSettings, max_new_tokens: int, image_url: str | None
+    call: Call, model: str, endpoint: EndpointSettings, max_new_tokens: int, urls: Mapping[ImageRef, str]
 ) -> dict[str, Any]:
     messages = as_chat(call.messages, call.tools)
     for made in (made for message in messages for made in message.get("tool_calls", ())):
@@ -110,18 +126,27 @@ def request_body(
             body |= {"stop": list(stops), "include_stop_str_in_output": True}
     elif call.start:
         # The standard has no started replies. Nor is `stop` sent: most servers would drop the "?" it names.
-        users[-1]["content"] += f'\nBegin your reply with "{call.start.strip()}".'
+        begin = f'\nBegin your reply with "{call.start.strip()}".'
+        users[-1]["content"] += begin if isinstance(users[-1]["content"], str) else _as_parts(begin)
         body["max_tokens"] += estimate_tokens(call.start)
-    if image_url:
-        users[0]["content"] = [
-            {"type": "image_url", "image_url": {"url": image_url}},
-            {"type": "text", "text": users[0]["content"]},
-        ]
+    if call.image:
+        users[0]["content"] = [{"type": "image", "image": call.image}, *_as_parts(users[0]["content"])]
+    for message in messages:
+        if isinstance(message["content"], list):
+            message["content"] = [
+                {"type": "image_url", "image_url": {"url": urls[part["image"]]}} if "image" in part else part
+                for part in message["content"]
+            ]
     return {name: value for name, value in (body | endpoint.extra_body).items() if value is not None}
 
 
+def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def read_reply(call: Call, completion: Completion) -> Reply:
-    thought, said = split_thought(completion.text)
+    whole = completion.text
+    thought, said = ("", whole) if whole.strip() in call.choices else split_thought(whole)
     text = _without_start(said, call.start.strip())
     end = None if text.strip() in call.choices else replace(call, stop=_stops(call)).end_of(text)
     usage = completion.usage or _Usage()
@@ -130,7 +155,7 @@ def read_reply(call: Call, completion: Completion) -> Reply:
         prompt_tokens=usage.prompt_tokens or 0,
         reply_tokens=usage.completion_tokens or 0,
         cut_off=end is None and completion.choices[0].finish_reason == "length",
-        thought=thought,
+        thought=completion.reasoning or thought,
     )
 
 

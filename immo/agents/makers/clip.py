@@ -27,11 +27,14 @@ class Clip(Maker):
 
     @torch.no_grad()
     def make(self, call: Call) -> Score:
-        if call.image is None:
-            raise UserError(f"{call.member} scores pictures, and {call.role} was shown none. Check the cast.")
+        if len(call.images) != 1:
+            shown = len(call.images) or "none"
+            raise UserError(
+                f"{call.member} scores one picture, and {call.role} was shown {shown}. Check the cast."
+            )
         inputs = self.processor(
             text=[call.messages[-1].text],
-            images=[open_image(call.image)],
+            images=[open_image(call.images[0])],
             truncation=True,
             max_length=self.model.config.text_config.max_position_embeddings,
             return_tensors="pt",

@@ -1,6 +1,6 @@
 """The built-in tools, and tools as a society's setting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
@@ -13,7 +13,7 @@ from immo.utils.plugins import load_function, names_a_file
 
 __all__ = ["Tools", "calculator", "zoom"]
 
-_BUILT_IN = {"calculator": calculator, "zoom": zoom}
+_BUILT_IN: dict[str, Callable[..., Any]] = {"calculator": calculator, "zoom": zoom}
 
 
 def _find_tool(given: Any) -> Tool:

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -6,7 +7,7 @@ from typer import Argument, Option
 from immo.cli import options
 from immo.cli.output import episode_document, print_json, print_text, print_turn
 from immo.core.episode import ImageRef, Problem
-from immo.core.images import open_image
+from immo.core.images import SUFFIXES, open_image
 from immo.utils.errors import UserError
 
 
@@ -14,23 +15,31 @@ from immo.utils.errors import UserError
 def ask(
     models: options.Models,
     image: Annotated[Path, Argument(metavar="IMAGE")],
-    question: Annotated[str, Argument(metavar="QUESTION")],
+    rest: Annotated[list[str], Argument(metavar="[IMAGE]... QUESTION")],
     choices: Annotated[
         list[str] | None, Option("--choice", metavar="TEXT", help="Once for each choice.")
     ] = None,
     society: options.SocietyOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Ask about one image, and watch the monologue unfold."""
+    """Ask about one image or several, and watch the monologue unfold."""
 
-    if not image.is_file():
-        raise UserError(f"There is no image {image}. The order is: immo ask IMAGE QUESTION.")
+    *more, question = rest
+    paths = [image, *map(Path, more)]
+    for path in paths:
+        if not os.path.isfile(path):  # noqa: PTH113 (Path raises on a question too long for a file's name.)
+            raise UserError(
+                f"There is no image {path}. The order is: immo ask IMAGE QUESTION. Quote the question."
+            )
+    if Path(question).suffix.lower() in SUFFIXES and os.path.isfile(question):  # noqa: PTH113
+        raise UserError(f"{question} is an image. Add the question after it.")
     if not question.strip():
         raise UserError("The question is empty. The order is: immo ask IMAGE QUESTION.")
-    picture = ImageRef(str(image))
-    open_image(picture)
+    pictures = [ImageRef(str(path)) for path in paths]
+    for picture in pictures:
+        open_image(picture)
     ensemble = models.open({"society": society})
-    problem = Problem(question, tuple(choices or ()), image=picture)
+    problem = Problem(question, tuple(choices or ()), images=pictures)
     job = ensemble.job(ensemble.society(), problem, on_turn=None if as_json else print_turn)
     [episode] = ensemble.play([job])
     if episode.error:

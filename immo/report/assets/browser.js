@@ -55,7 +55,7 @@ function counterpart(episode) {
 function searchable(episode) {
   if (episode.words === undefined) {
     const { id, question, hint, choices } = problemOf(episode);
-    const said = episode.turns.map(([, text]) => text);
+    const said = episode.turns.flatMap(([, text, , thought]) => [text, thought]);
     episode.words = [id, question, hint, ...choices, ...said, episode.reply, episode.error].join("\n").toLowerCase();
   }
   return episode.words;
@@ -125,12 +125,18 @@ function detail(episode) {
     h("h3", "", question),
     hint !== "" && h("p", "quiet", hint),
     h("ul", "choices", options.map((text) => (text === answer ? h("li", "right", `✓ ${text}`) : h("li", "", text)))));
-  const sides = [beside && side(besideEval(), beside, episode.picture), side(shownEval(), episode, episode.picture)];
-  return [h("div", "problem", picture(episode.picture), statement), h("div", "sides", sides)];
+  const sides = [beside && side(besideEval(), beside, episode.pictures), side(shownEval(), episode, episode.pictures)];
+  return [h("div", "problem", pictures(episode.pictures), statement), h("div", "sides", sides)];
+}
+
+// Several pictures of a problem are labelled with the marks by which its text names them.
+function pictures(places) {
+  if (places.length < 2) return places.map(picture);
+  const figures = places.map((place, i) => h("figure", "", picture(place), h("figcaption", "", `<image ${i + 1}>`)));
+  return h("div", "pictures", figures);
 }
 
 function picture(place) {
-  if (place === undefined) return undefined;
   const source = data.pictures[place];
   if (!source) return h("p", "quiet", "(The picture's file is missing.)");
   // Only very small pictures are stored as PNG.
@@ -138,11 +144,11 @@ function picture(place) {
   return Object.assign(h("img", className), { src: source, alt: "The picture" });
 }
 
-function side(evaluation, episode, pictureAbove) {
+function side(evaluation, episode, picturesAbove) {
   const { verdict, reply, error, notes, heardBy } = episode;
   return h("div", `side ${verdict}`,
     h("h4", "", evaluation.label, h("b", "", `${MARKS[verdict]} ${verdict}`)),
-    episode.picture !== pictureAbove && picture(episode.picture),
+    String(episode.pictures) !== String(picturesAbove) && pictures(episode.pictures),
     heardBy && network(episode),
     episode.turns.map((turn, i) => bubble(turn, heardBy?.[i])),
     (episode.votes ?? []).map(votes),
@@ -150,12 +156,13 @@ function side(evaluation, episode, pictureAbove) {
     h("p", "reply", error ?? `Final answer: ${reply}`));
 }
 
-function bubble([speaker, text, place], listeners = []) {
+function bubble([speaker, text, places = [], thought = ""], listeners = []) {
   const { role, member, kind, sees } = data.speakers[speaker];
   const about = `${role === member ? "" : ` (${member})`} · ${kind}${listeners.length ? ` → ${listeners.join(", ")}` : ""}`;
   return h("div", `turn ${colourOf(member)}${sees ? " sees" : ""}`,
     h("small", "", h("b", "", role), about),
-    picture(place),
+    places.length > 0 && h("div", "pictures", places.map(picture)),
+    thought !== "" && h("details", "thought", h("summary", "", "Thought"), h("p", "quiet", thought)),
     text ? h("p", "", text) : h("p", "quiet", "(nothing)"));
 }
 
