@@ -102,6 +102,10 @@ class LocalAgent:
         return call.max_tokens or self.settings.max_new_tokens
 
     def _plan(self, call: Call) -> tuple[Prompt, list[Row]]:
+        if any(message.images for message in call.messages):
+            raise UserError(
+                f"{self.name} takes one image, at the prompt's start. Cast an endpoint as {call.role}."
+            )
         if call.image and not self.family.vision_modules:
             raise UserError(
                 f"{call.role} is shown an image, but {self.name} ({self.settings.label}) reads only text. "
