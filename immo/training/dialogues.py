@@ -34,6 +34,8 @@ class Line(Settings):
     """False for a reply that is context only, such as an untuned Observer's caption."""
     image: str | None = None
     """A picture that a tool made. In a file, the path is relative to that file."""
+    thought: str | None = None
+    """What a thinking model is taught to think before `text`."""
 
 
 class _Stored(Settings):
@@ -134,4 +136,4 @@ class _Reader:
         if line.learn and call.kind != RESULT:
             self.learnt.add(call.key)
         text = as_offered(line.text, call, self.dialogue.problem.choices)
-        return Reply(text, image=ImageRef(line.image) if line.image else None)
+        return Reply(text, image=ImageRef(line.image) if line.image else None, thought=line.thought or "")

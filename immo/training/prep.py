@@ -252,6 +252,7 @@ class _Preparation:
                 text=t.text,
                 learn=t.call.kind not in ("caption", RESULT) if sampled else t.replayed,
                 image=image_to_json(t.reply.image, self._stage.run.path),
+                thought=t.reply.thought or None,
             )
             for t in episode.turns
             if t.call.kind == RESULT or not self._stage.config.members[t.member].society

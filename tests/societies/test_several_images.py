@@ -13,7 +13,7 @@ from immo.core.tool_calls import as_plain
 from immo.ensemble import Ensemble
 from immo.runtime import Society
 from immo.societies.catalog import BUILT_IN
-from immo.training.dialogues import Dialogue, Line, read_dialogues
+from immo.training.dialogues import Dialogue, Line, read_dialogues, replay
 from tests.evaluation.helpers import COLOURS, colour_of, paint, scripted
 from tests.scripting import play, shown
 
@@ -146,3 +146,23 @@ def test_dialogues_keep_their_pictures_and_trl_finds_each_at_its_mark(tmp_path):
     [message] = prepare_multimodal_messages(row["prompt"], row["images"])
     read = [part["text"] or COLOURS[part["image"].getpixel((0, 0)).index(255)] for part in message["content"]]
     assert read == ["Problem: Is <image 2>", "green", " like <image 1>", "red", "?"]
+
+
+def test_a_file_of_pairs_is_predicted_and_its_dialogues_keep_their_thoughts(tmp_path, cli, monkeypatch):
+    class Thinker(ScriptedAgent):
+        def respond(self, calls):
+            return [replace(reply, thought="Hm.") for reply in super().respond(calls)]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Ensemble, "_load", lambda *_: Thinker(look))
+    pairs = [[str(paint(tmp_path / f"{n}.png", n)) for n in (first, first + 1)] for first in range(0, 12, 3)]
+    rows = [{"question": "Which?", "images": pair, "answer": "red and green"} for pair in pairs]
+    (tmp_path / "pairs.json").write_text(json.dumps(rows))
+    options = ("--config", "small", "--society", "observer-alone")
+    assert cli("predict", "pairs.json", *options).code == 0
+    assert f"1,{' | '.join(pairs[0])},red and green" in (tmp_path / "predictions.csv").read_text()
+
+    assert cli("prep", "--task", "pairs.json", "--out", "run", *options).code == 0
+    dialogues = read_dialogues(tmp_path / "run/dialogues.jsonl")
+    _, [turn] = next(replay(scripted(society="observer-alone"), dialogues))
+    assert (turn.text, turn.reply.thought, look(turn.call)) == ("red and green", "Hm.", "red and green")
