@@ -11,6 +11,7 @@ from immo.utils.errors import UserError
 from immo.utils.files import Record
 
 VERSION = 1
+_OPTIONAL = ("tools", "thought", "reply_image")
 _REPLY_FIELDS = [name for name in Reply.__dataclass_fields__ if name not in ("image", "thought")]
 
 
@@ -35,15 +36,15 @@ def episode_to_json(episode: Episode, folder: Path) -> Record:
     turns = []
     for turn in episode.turns:
         same_image = turn.call.image == episode.problem.image
-        turns.append(
+        record = (
             asdict(replace(turn.call, messages=(), image=None))
             | {"messages": [_message_to_json(message, folder) for message in turn.call.messages]}
             | {"image": problem["image"] if same_image else image_to_json(turn.call.image, folder)}
             | {name: getattr(turn.reply, name) for name in _REPLY_FIELDS}
-            | ({"thought": turn.reply.thought} if turn.reply.thought else {})
-            | {"reply_image": image_to_json(turn.reply.image, folder)}
+            | {"thought": turn.reply.thought, "reply_image": image_to_json(turn.reply.image, folder)}
             | {"tokens": _tokens_to_json(turn.reply.tokens), "replayed": turn.replayed}
         )
+        turns.append({name: value for name, value in record.items() if value or name not in _OPTIONAL})
     return {
         "version": VERSION,
         "id": episode.id,
