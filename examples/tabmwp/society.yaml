@@ -28,7 +28,7 @@ prep:
 sft:
   members: [reasoner, observer]
   learning_rate: {reasoner: 1.0e-3, observer: 5.0e-4}
-  epochs: {reasoner: 2, observer: 1}
+  epochs: 1
   batch_size: 4
   held_out: 0.02
   micro_batch_tokens: 1400
@@ -37,6 +37,7 @@ ppo:
   task: tabmwp
   members: [reasoner]
   epochs: 1
+  epoch_size: 96
   advantage: group
   learning_rate: 1.0e-4
   batch_size: 16
