@@ -11,7 +11,7 @@ async def cross_examine(
     talk, record = [Message("user", f"{case}\nAsk the witness about the picture.")], []
     for _ in range(questions if problem.image else 0):
         question = await detective(talk, kind="ask", start="Question:", stop=("?", "\n"))
-        answer = await witness(question, image=problem.image, stop="\n")
+        answer = await witness(question, images=problem.images, stop="\n")
         talk += [Message("assistant", f"Question: {question}"), Message("user", f"Witness: {answer}")]
         record.append(f"{question} {answer}")
     evidence = "\n".join([*record, case])

@@ -1,10 +1,9 @@
 """Text files in the encodings that people's programs save."""
 
-import codecs
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -42,11 +41,6 @@ def normalize_text(text: str) -> str:
 def _detect(path: Path) -> str:
     # All of the file is examined, since its only accent may be on its last line.
     era, content = chardet.EncodingEra.MODERN_WEB, path.read_bytes()
-    # chardet can take UTF-8 with control characters for something else. UTF-16 is told by its zero bytes.
-    if content.strip(b"\0").count(0) < 2:
-        with suppress(UnicodeError):
-            content.decode()
-            return "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
     detected = chardet.detect(content, encoding_era=era, max_bytes=MAX_FILE_BYTES, compat_names=False)
     encoding = detected["encoding"] or "utf-8"  # It names none for short ASCII text with a control character.
     if encoding not in ("ascii", "utf-8", "utf-8-sig"):

@@ -1,3 +1,6 @@
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 
 from immo import calculator
@@ -59,3 +62,14 @@ def test_every_other_template_gets_the_plain_format(template, tool_format, tmp_p
     prompt = agent.family.tokenizer.decode(tokens.prompt_ids)
     assert "calculator(expression): Exact" in prompt and "Result: 1" in prompt
     assert agent.family.tokenizer.decode(tokens.reply_ids) == "calculator(2)</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "native"), [("qwen2_5", True), ("llama3_1", True), ("qwen3_coder", False), ("smollm2", False)]
+)
+def test_published_templates_are_told_apart(name, native, tmp_path):
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+    agent = agent_with(template.read_text(), tmp_path, max_prompt_tokens=4096)
+    talk = [("system", "Be brief."), ("user", "Go."), ("assistant", "calculator(1)"), ("tool", "1")]
+    written = agent.family.tokenizer.decode(tokenized(agent, talk, "calculator(3+4)").reply_ids)
+    assert ('{"expression": "3+4"}' in written) == native and find_call(written, TOOLS).name == "calculator"
