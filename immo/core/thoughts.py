@@ -1,7 +1,12 @@
 """Parting a thinking model's thought from its reply."""
 
 # What opens a thought, and what closes it.
-THOUGHT_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+THOUGHT_TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+}
 
 
 def split_thought(text: str, opened: bool = False) -> tuple[str, str]:

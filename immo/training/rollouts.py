@@ -152,7 +152,7 @@ def _without_forced_tail(turn: Turn) -> Turn:
     tokens = turn.reply.tokens
     if not tokens or not tokens.allowed:
         return turn
-    end = 1 + max((step for step, options in enumerate(tokens.allowed) if len(options) > 1), default=0)
+    end = 1 + max((step for step, options in enumerate(tokens.allowed) if len(options) != 1), default=0)
     cut = replace(
         tokens, reply_ids=tokens.reply_ids[:end], logprobs=tokens.logprobs[:end], allowed=tokens.allowed[:end]
     )
