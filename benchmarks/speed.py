@@ -99,9 +99,7 @@ def needed_flops(ensemble, episodes):
     total = 0
     for name in ("reasoner", "observer"):
         family = ensemble[name].family
-        body = sum(
-            family.model.get_submodule(path).weight.numel() for path in family.linear_layers(family.model)
-        )
+        body = sum(family.model.get_submodule(path).weight.numel() for path in family.layers.linear)
         prefixes, sampled = set(), 0
         for turn in (turn for episode in episodes for turn in episode.turns if turn.member == name):
             tokens = turn.reply.tokens

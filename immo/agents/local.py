@@ -1,6 +1,5 @@
 """A member whose weights are in this process: it samples, scores and trains."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +8,14 @@ import torch
 from torch import nn
 
 from immo.config.members import MemberSettings
-from immo.core.episode import Call, Reply, Tokens, Turn
+from immo.core.episode import Call, Reply, Turn
 from immo.models.base import Base
 from immo.models.batches import new_batch
 from immo.models.decoding import Row, decode
-from immo.models.inputs import Context, is_out_of_memory
+from immo.models.inputs import is_out_of_memory
 from immo.models.prefixes import PrefixCache
-from immo.models.rendering import Prompt, Renderer
+from immo.models.rendering import Renderer
+from immo.models.replies import Draft, Plan
 from immo.models.scoring import Scores, score
 from immo.utils.errors import UserError
 from immo.utils.seeding import derive_seed
@@ -29,14 +29,14 @@ class LocalAgent:
         self.name, self.settings, self._seed = name, settings, seed
         self.base = Base.open(settings, seed, weights)
         self.family = self.base.family
-        self._renderer = Renderer(self.family, settings.max_prompt_tokens)
+        self._renderer = Renderer(self.base, settings)
         self.prefixes = PrefixCache(settings.kv_cache_mb)
         self._batch_size = settings.batch_size
         self._adapter: str | None = None
         self._trained = [
             p for p in self.family.model.parameters() if settings.lora is None and p.requires_grad
         ]
-        if weights:
+        if weights or self.base.start:
             self._ensure_adapter(weights)
 
     @property
@@ -48,26 +48,29 @@ class LocalAgent:
         self._activate(training=False)
         # The rollouts of one problem often put the same greedy call to a frozen member. It is decoded once.
         calls = [call if call.temperature else replace(call, key="", seed=0) for call in calls]
-        plans: dict[Call, tuple[Prompt, list[Row]]] = {}
+        plans = {call: self._plan(call) for call in dict.fromkeys(calls)}
         results: dict[Call, Reply | Exception] = {}
-        for call in dict.fromkeys(calls):
-            try:
-                plans[call] = self._plan(call)
-            except (OSError, ValueError, UserError) as error:
-                results[call] = error
-        self._decode([row for _, rows in plans.values() for row in rows])
-        results |= {call: self._reply(call, *plan) for call, plan in plans.items()}
+        while plans := {call: plan for call, plan in plans.items() if call not in results}:
+            rows: list[Row] = []
+            for call, plan in plans.items():
+                try:
+                    rows += next(plan)
+                except StopIteration as finished:
+                    results[call] = finished.value
+                except (OSError, ValueError, UserError) as error:
+                    results[call] = error
+            self._decode(rows)
         return [results[call] for call in calls]
 
     def tokenize_scripted_turn(self, turn: Turn) -> Turn:
         """A scripted turn with the ids that this member would have read and said."""
-        prompt = self._renderer.prompt(turn.call, self._max_tokens(turn.call))
-        tokens = Tokens(prompt.ids, self._renderer.scripted_ids(turn.call, prompt, turn.text))
+        prompt = self._renderer.prompt(turn.call)
+        tokens = self._renderer.scripted(turn, prompt)
         return replace(turn, reply=replace(turn.reply, tokens=tokens, prompt_trimmed=prompt.trimmed))
 
     def score(self, turns: Sequence[Turn]) -> Scores:
         self._activate(training=torch.is_grad_enabled())
-        return score(self.base, turns)
+        return score(self.base, self._renderer, turns)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         self._ensure_adapter()
@@ -98,42 +101,20 @@ class LocalAgent:
         if self.family.model.training != training:
             self.family.model.train(training)
 
-    def _max_tokens(self, call: Call) -> int:
-        return call.max_tokens or self.settings.max_new_tokens
-
-    def _plan(self, call: Call) -> tuple[Prompt, list[Row]]:
-        if any(message.images for message in call.messages):
-            raise UserError(
-                f"{self.name} takes one image, at the prompt's start. Cast an endpoint as {call.role}."
-            )
-        if call.image and not self.family.vision_modules:
-            raise UserError(
-                f"{call.role} is shown an image, but {self.name} ({self.settings.label}) reads only text. "
-                "Cast a vision model in that role."
-            )
-        max_tokens = self._max_tokens(call)
-        prompt = self._renderer.prompt(call, max_tokens)
-        context = Context(prompt.ids, self.base.features.check(call.image) if call.image else None)
-        room = (self.family.context_length or 2**31) - len(prompt.ids)
-        if not call.choices or call.choose == "free":
-
-            def is_complete(ids: list[int]) -> bool:
-                stopped = bool(call.stop) and call.end_of(self._renderer.text(ids)) is not None
-                return stopped or ids[-1] in self.family.end_ids
-
-            return prompt, [Row(context, min(max_tokens, room), is_complete, call.temperature, call.seed)]
-
-        options = [self._renderer.reply_ids(choice, prompt.reply_takes_space) for choice in call.choices]
-        if (longest := max(map(len, options))) > room:
-            raise UserError(f"a choice takes {longest} tokens, and {self.name} has room for {room}.")
-        if call.choose == "likelihood":
-            return prompt, [Row(context, len(ids), lambda _: False, forced=ids) for ids in options]
-        return prompt, [Row(context, longest, lambda _: False, call.temperature, call.seed, options)]
+    def _plan(self, call: Call) -> Plan:
+        named = replace(call, member=call.member or self.name)
+        return (yield from Draft(named, self.base, self._renderer, self.settings).plan())
 
     def _decode(self, rows: list[Row]) -> None:
         while rows := [row for row in rows if not row.done]:
+            # A row that may pass LongRoPE's limit would change the others in its batch.
+            short = [row for row in rows if len(row.context.ids) + row.max_tokens <= self.family.rope_limit]
             try:
-                decode(new_batch(self.base, self.prefixes), rows, self._batch_size)
+                decode(
+                    new_batch(self.base, self.prefixes, not short),
+                    short or rows,
+                    self._batch_size if short else 1,
+                )
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -148,24 +129,3 @@ class LocalAgent:
                 for row in rows:
                     if not row.done:
                         row.restart()
-
-    def _reply(self, call: Call, prompt: Prompt, rows: list[Row]) -> Reply:
-        row = max(rows, key=lambda row: sum(row.logprobs))
-        confidence, cut_off = math.exp(sum(row.logprobs)), False
-        if row.forced:
-            text = call.choices[rows.index(row)]
-            confidence = 1 / sum(math.exp(sum(other.logprobs) - sum(row.logprobs)) for other in rows)
-        elif row.options:
-            text = call.choices[row.options.index(tuple(row.ids))]
-        else:
-            text = self._renderer.text(row.ids)
-            text, cut_off = text[: call.end_of(text)].strip(), not row.is_complete(row.ids)
-        return Reply(
-            text,
-            Tokens(prompt.ids, tuple(row.ids), tuple(row.logprobs), tuple(row.allowed)),
-            prompt_tokens=len(prompt.ids),
-            reply_tokens=len(row.ids),
-            confidence=confidence,
-            cut_off=cut_off,
-            prompt_trimmed=prompt.trimmed,
-        )

@@ -40,7 +40,7 @@ class MemberSettings(Settings):
     kind: Literal["language", "painter", "designer", "clip", "simulator"] = "language"
     """What `model` is: a language model, with or without vision, or one of the frozen makers."""
     model: str | None = None
-    """A Hub name or a folder; with `endpoint`, the name that the server knows."""
+    """The Hub name or folder of a model or a LoRA adapter; with `endpoint`, the server's name for it."""
     build: BuildSettings | None = None
     """Build a small model from a config, in place of `model`."""
     endpoint: EndpointSettings | None = None
@@ -61,15 +61,23 @@ class MemberSettings(Settings):
     """With `society`: its cast."""
 
     lora: LoraSettings | None = LoraSettings()
-    """The adapter that training adds. With null, all weights train."""
+    """The adapter that training adds. With null, all weights train. An adapter as `model` keeps its shape."""
     train_vision: bool = False
     """With `lora: null`, train the vision layers too. Their features are then never cached."""
     max_new_tokens: PositiveInt = 32
     """The longest reply, where the society sets no limit of its own."""
+    thinking: bool | None = None
+    """Whether a local thinking model thinks before it replies. Default: as its chat template has it."""
+    max_thought_tokens: PositiveInt = 512
+    """The longest thought, beside `max_new_tokens`. A longer one is closed, and the reply follows."""
+    template_arguments: dict[str, Any] = {}  # noqa: RUF012
+    """Further variables for the chat template, such as `reasoning_effort`."""
     max_prompt_tokens: PositiveInt = 2048
     """A longer prompt loses its oldest context. The model's own limit also applies."""
     image_size: PositiveInt | None = None
-    """The image's side in pixels, for models that allow a choice. Default: the model's own."""
+    """An image's side in pixels, where the model allows a choice; or that of a square of the same area."""
+    processor_arguments: dict[str, Any] = {}  # noqa: RUF012
+    """For the processor of a model of the general family, such as InternVL's `max_patches`."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

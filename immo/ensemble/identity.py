@@ -1,5 +1,6 @@
 """What a member is, as JSON, so that an eval or a stage resumes only with the same one."""
 
+import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from immo.utils.terminal import say
 
 # These change how fast or where a member runs, not what it is.
 _PLACEMENT = {"device", "batch_size", "kv_cache_mb", "feature_cache_mb", "gradient_checkpointing"}
-_MODEL_KEYS = ("model", "revision", "files")
+_MODEL_KEYS = ("model", "revision", "files", "base")
 
 
 def member_identity(setup: Setup, name: str, *, speaks: bool = True) -> Record:
@@ -27,6 +28,9 @@ def member_identity(setup: Setup, name: str, *, speaks: bool = True) -> Record:
     if member.model and not member.endpoint and member.kind != "simulator":
         if Path(member.model).is_dir():
             identity |= _folder_identity(Path(member.model), member)
+            if speaks and (base := _base_of_adapter(Path(member.model))):
+                own = _folder_identity(Path(base), member)["files"] if Path(base).is_dir() else None
+                identity["base"] = own or _hub_revision(base)
         elif speaks and (member.lora or not weights):  # Fully trained weights need nothing of the Hub's.
             identity["revision"] = _hub_revision(member.model)
     return identity | {"weights": files_digest(weights.glob("*.safetensors")) if weights else None}
@@ -59,6 +63,8 @@ def model_differences(then: Values, now: Values, name: str) -> list[str]:
         compared = {"model"} if _has_same_sizes(old["files"], new) else {"model", "files"}
     else:
         compared = {"model"}
+    if any(key.startswith("base") for key in new):  # Under an adapter.
+        compared |= {key for key in old if key.startswith("base")}
     return sorted(prefix + key for key in compared if old.get(key) != new.get(key))
 
 
@@ -73,6 +79,14 @@ def _folder_identity(folder: Path, member: MemberSettings) -> Record:
     identity: Record = {"files": {file.as_posix(): cached_digest(folder / file) for file in files}}
     is_snapshot = folder.parent.name == "snapshots"  # In the Hub's cache, where its name is the revision.
     return identity | ({"revision": folder.name} if is_snapshot else {})
+
+
+def _base_of_adapter(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, AttributeError):  # Loading meets the same fault, and explains it.
+        return str(
+            json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path") or ""
+        )
+    return None
 
 
 def _is_model_file(folder: Path, file: Path) -> bool:

@@ -20,15 +20,18 @@ _SUBJECT = ("society", "settings", "cast", "members")
 def model_card(run: Run, ensemble: Ensemble, name: str, exported: Record, teachers: Sequence[str]) -> str:
     """`exported` is the member's entry in the manifest."""
     settings = ensemble.setup.resolve(name)[0]
-    hub_base = settings.model if settings.model and _is_hub_name(settings.model) else None
+    model = exported["base"] if "continues" in exported else settings.model
+    hub_base = model if model and _is_hub_name(model) else None
     front_matter = {
         "library_name": exported["format"],
         "pipeline_tag": "image-text-to-text" if exported["sees_images"] else "text-generation",
         "tags": ["immo", *(["lora"] if settings.lora else [])],
         **({"base_model": hub_base} if hub_base else {}),
     }
-    base = _code(_public(settings.model)) if settings.model else settings.label
+    base = _code(_public(model)) if model else settings.label
     what = f"A rank-{settings.lora.rank} LoRA adapter for" if settings.lora else "All the weights of"
+    if "continues" in exported:
+        what = f"The LoRA adapter {_code(_public(exported['continues']))}, taken further, for"
     society = _code(_public(ensemble.config.society))
     sections = [
         f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---",
@@ -57,7 +60,7 @@ def _usage(name: str, exported: Record, hub_base: str | None) -> str:
             if hub_base
             else "base = PeftConfig.from_pretrained(folder).base_model_name_or_path",
             f"model = PeftModel.from_pretrained({loader}.from_pretrained(base), folder)",
-            f"processor = {reader}.from_pretrained(base)",
+            f"processor = {reader}.from_pretrained({'folder' if 'continues' in exported else 'base'})",
         ]
     else:
         lines += [

@@ -31,10 +31,11 @@ def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) 
         # Its base exists only as a seed, which peft could do nothing with.
         base, described_by = str(destination / f"{name}.base"), draft / f"{name}.base"
         LocalAgent(name, settings.model_copy(update={"lora": None}), seed=seed).save(described_by)
-    family = family_of(read_config(str(described_by), settings))
+    config, start = read_config(str(described_by), settings)
+    family, base = family_of(config), start.base if start else base
     if settings.lora:
         adapter = json.loads((folder / "adapter_config.json").read_bytes())
-        task_type = None if family.vision_modules else "CAUSAL_LM"
+        task_type = None if family.sees_images else "CAUSAL_LM"
         write_json(
             folder / "adapter_config.json",
             adapter | {"base_model_name_or_path": base, "task_type": task_type},
@@ -42,6 +43,7 @@ def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) 
     return {
         "format": "peft" if settings.lora else "transformers",
         "base": base,
+        **({"continues": start.source} if start else {}),
         "class": family.loader,
-        "sees_images": bool(family.vision_modules),
+        "sees_images": family.sees_images,
     }

@@ -1,5 +1,6 @@
 """Loaded weights, shared by every LoRA member that names them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,37 +12,104 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from immo.config.members import LoraSettings, MemberSettings
-from immo.models.families import Family
-from immo.models.features import FeatureCache
+from immo.core.episode import ImageRef
+from immo.core.images import image_digest
+from immo.models.adapters import StartingAdapter, adapter_tensors, load_into
+from immo.models.failures import explaining_load_errors
+from immo.models.families import Family, GeneralVlm
+from immo.models.features import FeatureCache, HashedImage
 from immo.models.loading import load_family
+from immo.models.own_inputs import OwnInputs
+from immo.models.states import states_of
 from immo.utils.errors import UserError
 
 _ADAPTER_FILE = "adapter_model.safetensors"
-_PER_MEMBER = {"lora", "tool_format", "max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb"}
+_PEFT_PREFIX = "base_model.model."
+_PER_MEMBER = {
+    *("lora", "tool_format", "thinking", "max_thought_tokens", "template_arguments"),
+    *("max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb"),
+}
 _shared: "WeakValueDictionary[tuple[str, int], Base]" = WeakValueDictionary()
 
 
+def sharing_key(settings: MemberSettings) -> str:
+    """LoRA members with the same key share one base."""
+    return settings.model_dump_json(exclude=_PER_MEMBER)
+
+
 class Base:
-    def __init__(self, family: Family) -> None:
-        self.family = family
-        self.features = FeatureCache(family)
+    """start: the adapter that `model` names, from which every adapter on this base begins."""
+
+    def __init__(self, family: Family, start: StartingAdapter | None) -> None:
+        self.family, self.start = family, start
+        self.states = states_of(family)
+        self.features = FeatureCache(family, on_disk=start is None)
+        self.own_inputs = OwnInputs(family)
         self._adapted: Any = None
         self._active: str | None = None
 
     @staticmethod
     def open(settings: MemberSettings, seed: int, weights: Path | None) -> "Base":
         if settings.lora is None:
-            return Base(load_family(settings, seed, weights))
-        key = (settings.model_dump_json(exclude=_PER_MEMBER), seed if settings.build else 0)
-        return _shared.get(key) or _shared.setdefault(key, Base(load_family(settings, seed)))
+            return Base(*load_family(settings, seed, weights))
+        key = (sharing_key(settings), seed if settings.build else 0)
+        return _shared.get(key) or _shared.setdefault(key, Base(*load_family(settings, seed)))
+
+    def checked(self, images: Sequence[ImageRef]) -> tuple[HashedImage, ...]:
+        """The general family opens its images to render a prompt, so they need no check here."""
+        if isinstance(self.family, GeneralVlm):
+            return tuple(HashedImage(image_digest(image), image) for image in images)
+        return tuple(map(self.features.check, images))
 
     def add_adapter(self, lora: LoraSettings, seed: int, weights: Path | None) -> str:
-        targets = self.family.lora_targets(self.family.model, lora.targets)
-        if not targets:
-            known = sorted({path.rpartition(".")[2] for path in self.family.linear_layers(self.family.model)})
-            raise UserError(f"{self.family.settings.label} has no layers {lora.targets}. Try {known}.")
-        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
+        layers, label = self.family.layers, self.family.settings.label
+        if self.start:
+            config = self.start.config()
+        else:
+            if not weights:  # An earlier version let a name that matched nothing pass.
+                layers.check_targets(lora.targets, label)
+            targets = layers.lora_targets(lora.targets)
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         name = f"member_{len(self._adapted.peft_config) if self._adapted else 0}_"
+        try:
+            self._inject(name, config, seed)
+        except ValueError as error:
+            raise UserError(f"peft cannot put this adapter on {label}: {error}") from error
+        self._switch(name)
+        for path, parameter in self.adapter_parameters(name).items():
+            if ".lora_" in path:
+                parameter.data = parameter.data.float()
+        if weights:
+            self._load_adapter(name, weights)
+        elif self.start:
+            with explaining_load_errors(self.start.source):
+                stored = peft.load_peft_weights(self.start.source, "cpu")
+            load_into(self._adapted, name, stored, self.start.source)
+        return name
+
+    def use(self, adapter: str | None) -> None:
+        if adapter != self._active:
+            self._switch(adapter)
+
+    def adapter_parameters(self, adapter: str) -> dict[str, nn.Parameter]:
+        """Those that train. Any that a starting adapter has in the vision layers stay as they are."""
+        return {
+            name.replace(f".{adapter}", ""): value
+            for name, value in self._adapted.named_parameters()
+            if adapter in name.split(".")
+            and not self.family.layers.is_vision(name.removeprefix(_PEFT_PREFIX))
+        }
+
+    def save_adapter(self, adapter: str, folder: Path) -> None:
+        config = self._adapted.peft_config[adapter]
+        config.base_model_name_or_path = self.start.base if self.start else self.family.settings.model
+        config.save_pretrained(str(folder))
+        tensors = {name: value.cpu() for name, value in adapter_tensors(self._adapted, adapter).items()}
+        save_file(tensors, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+        if self.start:  # It may have brought a chat template of its own.
+            self.family.processor.save_pretrained(folder)
+
+    def _inject(self, name: str, config: Any, seed: int) -> None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             if self._adapted:
@@ -50,41 +118,16 @@ class Base:
                 self._adapted = peft.get_peft_model(self.family.model, config, name)
                 if self.family.settings.gradient_checkpointing:
                     self.family.model.disable_input_require_grads()
-        self._switch(name)
-        for parameter in self.adapter_parameters(name).values():
-            parameter.data = parameter.data.float()
-        if weights:
-            self._load_adapter(name, weights)
-        return name
-
-    def use(self, adapter: str | None) -> None:
-        if adapter != self._active:
-            self._switch(adapter)
-
-    def adapter_parameters(self, adapter: str) -> dict[str, nn.Parameter]:
-        """Under the names that peft saves them by."""
-        named = self._adapted.named_parameters()
-        return {name.replace(f".{adapter}.", "."): value for name, value in named if f".{adapter}." in name}
-
-    def save_adapter(self, adapter: str, folder: Path) -> None:
-        config = self._adapted.peft_config[adapter]
-        config.base_model_name_or_path = self.family.settings.model
-        config.save_pretrained(str(folder))
-        tensors = {name: value.detach().cpu() for name, value in self.adapter_parameters(adapter).items()}
-        save_file(tensors, folder / _ADAPTER_FILE, metadata={"format": "pt"})
 
     def _load_adapter(self, adapter: str, folder: Path) -> None:
         try:
             stored = load_file(folder / _ADAPTER_FILE)
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read the adapter in {folder}: {error}") from error
-        parameters = self.adapter_parameters(adapter)
-        if {k: v.shape for k, v in stored.items()} != {k: v.shape for k, v in parameters.items()}:
-            raise UserError(
-                f"The adapter in {folder} does not fit this member's `model` and `lora` settings."
-            )
-        for name, parameter in parameters.items():
-            parameter.data.copy_(stored[name])
+        if not self.start:  # immo 0.1.0 took Gemma 3 for a text model, and left unused updates in its tower.
+            is_vision = self.family.layers.is_vision
+            stored = {name: t for name, t in stored.items() if not is_vision(name.removeprefix(_PEFT_PREFIX))}
+        load_into(self._adapted, adapter, stored, folder)
 
     def _switch(self, adapter: str | None) -> None:
         if adapter:

@@ -11,6 +11,7 @@ from immo.models.base import Base
 from immo.models.families import EncoderDecoder
 from immo.models.inputs import Context, padded
 from immo.models.kv_batch import KvBatch
+from immo.models.own_batch import OwnBatch
 from immo.models.prefixes import PrefixCache
 
 
@@ -27,10 +28,12 @@ class Batch(Protocol):
         """Append a token to every row and return the next logits."""
 
 
-def new_batch(base: Base, prefixes: PrefixCache) -> Batch:
+def new_batch(base: Base, prefixes: PrefixCache, past_rope_limit: bool) -> Batch:
     if isinstance(base.family, EncoderDecoder):
         return _EncodedBatch(base, base.family)
-    return KvBatch(base, prefixes) if base.family.has_kv_cache else _RecomputedBatch(base)
+    if base.states == "none":
+        return _RecomputedBatch(base)
+    return KvBatch(base, prefixes) if base.states == "uniform" and not past_rope_limit else OwnBatch(base)
 
 
 class _EncodedBatch:
@@ -43,7 +46,7 @@ class _EncodedBatch:
 
     def admit(self, contexts: Sequence[Context], room: int) -> Tensor:
         ids_BS, self._mask_BS = padded([context.ids for context in contexts], self._family.device)
-        features = self._features.of([context.image for context in contexts])
+        features = self._features.of([context.images for context in contexts])
         self._encoded_BSD = self._family.encode(ids_BS, self._mask_BS, features)
         self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         return self.step([self._family.decoder_start_id] * len(contexts))
@@ -60,7 +63,7 @@ class _EncodedBatch:
 
 
 class _RecomputedBatch:
-    """For models without plain key-value states: slow, but right for any of them."""
+    """For text models without a cache that we can hold: slow, but right for any of them."""
 
     admits_midway = False
 

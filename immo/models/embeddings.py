@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoModelForTokenClassification, AutoTokenizer, pipeline
 
-from immo.models.loading import explaining_load_errors
+from immo.models.failures import explaining_load_errors
 
 # Sentence-BERT models are trained on texts of at most this length, whatever their encoder allows.
 _MAX_SENTENCE_TOKENS = 256

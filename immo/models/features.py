@@ -34,13 +34,13 @@ class HashedImage:
 class FeatureCache:
     """Where the vision layers train, only the preprocessed pixels are kept."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, on_disk: bool) -> None:
         self._family = family
         self._frozen = not family.settings.train_vision
         self._memory: LRUCache[str, Tensor] = LRUCache(
             max(family.settings.feature_cache_mb, 0) * 2**20, lambda tensor: tensor.nbytes
         )
-        self._on_disk = self._frozen and family.settings.feature_cache_mb > 0
+        self._on_disk = on_disk and self._frozen and family.settings.feature_cache_mb > 0
 
     def check(self, image: ImageRef) -> HashedImage:
         """Raises for an unreadable image now, so that it cannot fail a whole batch later."""
@@ -49,8 +49,9 @@ class FeatureCache:
             open_image(image) if self._frozen else self._pixels(hashed)
         return hashed
 
-    def of(self, images: Sequence[HashedImage | None]) -> list[Tensor | None]:
-        distinct = {hashed.digest: hashed for hashed in images if hashed}
+    def of(self, rows: Sequence[Sequence[HashedImage]]) -> list[Tensor | None]:
+        """For each row, the features of its images, one after the other."""
+        distinct = {hashed.digest: hashed for images in rows for hashed in images}
         found = {
             digest: self._stored(hashed) if self._frozen else None for digest, hashed in distinct.items()
         }
@@ -60,15 +61,18 @@ class FeatureCache:
         for start in range(0, len(missing), size or 1):
             batch = missing[start : start + size]
             pixels_BCHW = torch.stack([self._pixels(hashed) for hashed in batch])
-            features_BND = self._family.encode_images(
-                pixels_BCHW.to(self._family.device, self._family.model.dtype)
-            )
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
+                features_BND = self._family.encode_images(
+                    pixels_BCHW.to(self._family.device, self._family.model.dtype)
+                )
             for hashed, features_ND in zip(batch, features_BND.unbind(), strict=True):
                 found[hashed.digest] = features_ND
                 if self._frozen:
                     self._store(hashed, features_ND.detach().to("cpu", copy=True))
         placed = {digest: f.to(self._family.device) for digest, f in found.items() if f is not None}
-        return [placed[hashed.digest] if hashed else None for hashed in images]
+        return [
+            torch.cat([placed[hashed.digest] for hashed in images]) if images else None for images in rows
+        ]
 
     def _pixels(self, hashed: HashedImage) -> Tensor:
         pixels = None if self._frozen else self._memory.get(hashed.digest)
@@ -102,7 +106,7 @@ class FeatureCache:
         recipe = (family.processor.image_processor.to_json_string(), family.settings.image_size)
         identity = hashlib.sha256(repr((_VERSION, recipe, family.device.type, family.model.dtype)).encode())
         for name, parameter in family.model.named_parameters():
-            if family.is_vision(name):
+            if family.layers.is_vision(name):
                 identity.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
         root = cache_folder() / "features"
         with contextlib.suppress(OSError):

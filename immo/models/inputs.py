@@ -7,22 +7,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from immo.models.families import Family
 from immo.models.features import HashedImage
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    """Token ids, and the image that their placeholders stand for."""
+    """Token ids, the images that their placeholders stand for, and the text that they begin with."""
 
     ids: tuple[int, ...]
-    image: HashedImage | None = None
+    images: tuple[HashedImage, ...] = ()
+    text: str = ""
 
-    def key(self, image_token_id: int | None) -> tuple[int, ...]:
-        """The ids with the image's identity in its first placeholder: equal prefixes have equal states."""
-        if not self.image or image_token_id not in self.ids:
+    def key(self, family: Family) -> tuple[int, ...]:
+        """The ids with each image's identity in its first placeholder: equal prefixes have equal states."""
+        if not self.images:
             return self.ids
-        at = self.ids.index(image_token_id)
-        return (*self.ids[:at], -int(self.image.digest, 16), *self.ids[at + 1 :])
+        key = list(self.ids)
+        placeholders = [at for at, token in enumerate(key) if token == family.image_token_id]
+        for at, hashed in zip(placeholders[:: family.tokens_per_image], self.images, strict=False):
+            key[at] = -int(hashed.digest, 16)
+        return tuple(key)
 
 
 def common_length(keys: Sequence[tuple[int, ...]]) -> int:

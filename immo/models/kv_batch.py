@@ -84,7 +84,7 @@ class KvBatch:
         self._keys: list[tuple[int, ...]] = []
 
     def admit(self, contexts: Sequence[Context], room: int) -> Tensor:
-        keys = [context.key(self._family.image_token_id) for context in contexts]
+        keys = [context.key(self._family) for context in contexts]
         distinct = dict(zip(keys, contexts, strict=True))
         shared = min(common_length(keys), min(map(len, keys)) - 1)
         known = self._prefixes.longest(keys[0][:shared])
@@ -140,7 +140,7 @@ class KvBatch:
         """Embeds each context from its begin to its end. An image that lies before that is not looked at."""
         token = self._family.image_token_id
         pieces = [context.ids[begin:end] for context, begin, end in zip(contexts, begins, ends, strict=True)]
-        images = [c.image if token in piece else None for c, piece in zip(contexts, pieces, strict=True)]
+        images = [c.images if token in piece else () for c, piece in zip(contexts, pieces, strict=True)]
         features = [
             None if whole is None else whole[context.ids[:begin].count(token) :][: piece.count(token)]
             for whole, context, begin, piece in zip(

@@ -2,23 +2,27 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers as hf
 from huggingface_hub.utils.tqdm import enable_progress_bars
 from torch import nn
 
 from immo.config.members import MemberSettings
+from immo.models.adapters import StartingAdapter, load_into
 from immo.models.attention import attend_without_repeating
 from immo.models.building import build
 from immo.models.cpu_linear import speed_up_frozen_linears
+from immo.models.failures import explaining_load_errors
 from immo.models.families import Family, family_of
+from immo.models.processors import load_processor
 from immo.utils.errors import UserError, import_extra
 from immo.utils.terminal import say
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -47,30 +51,50 @@ def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) ->
     return dtype
 
 
-def read_config(source: str, settings: MemberSettings) -> Any:
-    with explaining_load_errors(source):
-        return hf.AutoConfig.from_pretrained(source, trust_remote_code=settings.trust_remote_code)
+def read_config(source: str, settings: MemberSettings) -> tuple[Any, StartingAdapter | None]:
+    """Where `source` is an adapter: the config of its base, and the adapter."""
+    start = StartingAdapter.named(source)
+    try:
+        with explaining_load_errors(base := start.base if start else source):
+            return hf.AutoConfig.from_pretrained(base, trust_remote_code=settings.trust_remote_code), start
+    except UserError as error:
+        if not start:
+            raise
+        raise UserError(f"{error} It is the base that the adapter_config.json of {source} names.") from error
 
 
-def load_family(settings: MemberSettings, seed: int, full_weights: Path | None = None) -> Family:
-    """Without `lora`, the weights that train are left unfrozen."""
+def without_weights(config: Any, trust_remote_code: bool) -> Any:
+    loader = family_of(config).loader
+    with torch.device("meta"):
+        if loader.startswith("Auto"):
+            return getattr(hf, loader).from_config(config, trust_remote_code=trust_remote_code)
+        return getattr(hf, loader)(config)
+
+
+def load_family(
+    settings: MemberSettings, seed: int, full_weights: Path | None = None
+) -> tuple[Family, StartingAdapter | None]:
+    """Without `lora`, the weights that train are left unfrozen, and a starting adapter is merged in."""
     hf.logging.set_verbosity_error()
     # A download keeps its bar; those for reading and writing weights would clutter the output.
     hf.logging.disable_progress_bar()
     enable_progress_bars()
     device = choose_device(settings.device)
+    start = None
     if settings.build and not full_weights:
         model, processor = build(settings.build, seed if settings.build.seed is None else settings.build.seed)
         model.to(device, choose_dtype(settings, model.config, device))
     else:
-        model, processor = _pretrained(
+        model, processor, start = _pretrained(
             str(full_weights or settings.model), settings, device, bool(full_weights)
         )
+    if start and settings.lora is None:
+        model, start = _merged(model, start), None
     family = family_of(model.config)(model, processor, settings)
 
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(
-            settings.lora is None and (settings.train_vision or not family.is_vision(name))
+            settings.lora is None and (settings.train_vision or not family.layers.is_vision(name))
         )
     _zero_dropout(model)
     for module in model.modules():
@@ -80,25 +104,26 @@ def load_family(settings: MemberSettings, seed: int, full_weights: Path | None =
     # Sampling is ours, so inherited top_k, penalties and the like go. Vicuna's would also fail to save.
     family.end_ids  # noqa: B018
     if hasattr(model, "generation_config"):
-        start = getattr(model.generation_config, "decoder_start_token_id", None)
+        first = getattr(model.generation_config, "decoder_start_token_id", None)
         model.generation_config = hf.GenerationConfig(
-            eos_token_id=sorted(family.end_ids), pad_token_id=family.end_id, decoder_start_token_id=start
+            eos_token_id=sorted(family.end_ids), pad_token_id=family.end_id, decoder_start_token_id=first
         )
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
         attend_without_repeating(family.text_config)
-        speed_up_frozen_linears(model)
+        if not (start and start.config().modules_to_save):  # peft trains copies of those.
+            speed_up_frozen_linears(model)
     model.eval()
-    return family
+    return family, start
 
 
 def _pretrained(
     source: str, settings: MemberSettings, device: torch.device, trained: bool
-) -> tuple[Any, Any]:
-    config = read_config(source, settings)
-    family = family_of(config)
+) -> tuple[Any, Any, StartingAdapter | None]:
+    config, start = read_config(source, settings)
+    family, trust = family_of(config), settings.trust_remote_code
     options: dict[str, Any] = {"dtype": choose_dtype(settings, config, device), "device_map": {"": device}}
     if trained:
         options["use_safetensors"] = True
@@ -111,28 +136,32 @@ def _pretrained(
             load_in_8bit=settings.quantize == 8,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=options["dtype"],
-            llm_int8_skip_modules=[*family.vision_modules, "lm_head"],
+            llm_int8_skip_modules=[
+                *family.layers_of(without_weights(config, trust)).vision_modules,
+                "lm_head",
+            ],
         )
-    reader = hf.AutoProcessor if family.vision_modules else hf.AutoTokenizer
-    trust = {"trust_remote_code": settings.trust_remote_code}
+    base = start.base if start else source
     with explaining_load_errors(source):
+        files = (
+            ("processor_config.json", "preprocessor_config.json") if family.sees_images else _TOKENIZER_FILES
+        )
+        processor = load_processor(source if start and start.has(*files) else base, family.sees_images, trust)
+    with explaining_load_errors(base):
         loader = getattr(hf, family.loader)
-        model, report = loader.from_pretrained(source, output_loading_info=True, **options, **trust)
-        if missing := sorted(report["missing_keys"]):
-            say(f"Warning: {source} lacks {len(missing)} weights, such as {missing[0]}. They are random.")
-        return model, reader.from_pretrained(source, **trust)
+        model, report = loader.from_pretrained(
+            base, output_loading_info=True, trust_remote_code=trust, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        say(f"Warning: {base} lacks {len(missing)} weights, such as {missing[0]}. They are random.")
+    return model, processor, start
 
 
-@contextmanager
-def explaining_load_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(
-            f"Cannot load {source}: {cause} Check its name and your access to huggingface.co, "
-            "or download it and name its folder."
-        ) from error
+def _merged(model: Any, start: StartingAdapter) -> Any:
+    with explaining_load_errors(start.source):
+        adapted = peft.get_peft_model(model, start.config())
+        load_into(adapted, "default", peft.load_peft_weights(start.source, "cpu"), start.source)
+    return adapted.merge_and_unload()
 
 
 def _zero_dropout(model: nn.Module) -> None:

@@ -3,104 +3,144 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from immo.core.episode import Call, Message
+from immo.config.members import MemberSettings
+from immo.core.episode import Call, ImageRef, Tokens, Turn
 from immo.core.tool_calls import ACT, as_plain
 from immo.core.trimming import droppable, without_oldest
-from immo.models.families import EncoderDecoder, Family
+from immo.models.base import Base
+from immo.models.chat import BREAK
+from immo.models.families import EncoderDecoder, GeneralVlm
+from immo.models.thinking import Tags, Thought, template_arguments
 from immo.models.tool_syntax import ToolSyntax
 from immo.utils.errors import UserError
-
-# Put inside any special token that a user's text spells out. Text is tokenised piece by piece
-# between these marks, so the halves stay ordinary text. Unicode reserves the character for such use.
-_BREAK = "\ufdd0"
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    text: str
+    images: tuple[ImageRef, ...]
     ids: tuple[int, ...]
     trimmed: bool
     reply_takes_space: bool
+    thought: Thought
 
 
 class Renderer:
-    def __init__(self, family: Family, max_prompt_tokens: int) -> None:
-        self._family = family
-        self._max_prompt_tokens = max_prompt_tokens
-        self._tool_syntax = ToolSyntax(family)
-        added = [str(token) for token in family.tokenizer.added_tokens_decoder.values()]
+    def __init__(self, base: Base, settings: MemberSettings) -> None:
+        self._base, self._family, self._settings = base, base.family, settings
+        self._arguments = template_arguments(settings)
+        self.tags = Tags.of(base.family, settings)
+        self.thought_budget = (
+            settings.max_thought_tokens if self.tags and settings.thinking is not False else 0
+        )
+        self._tool_syntax = ToolSyntax(base.family, settings)
+        added = [str(token) for token in base.family.tokenizer.added_tokens_decoder.values()]
         marks = [re.escape(token) for token in added if len(token) > 1 and not token.isspace()]
         self._special = re.compile("|".join(marks) or r"(?!)")
         self.reply_ids = lru_cache(maxsize=4096)(self._reply_ids)
         self._encode_piece = lru_cache(maxsize=256)(self._tokenize)
-        family.tokenizer.encode("a")  # Clears any padding and truncation that the tokenizer was saved with.
+        base.family.tokenizer.encode("a")  # Clears any padding and truncation that it was saved with.
 
-    def prompt(self, call: Call, reply_tokens: int) -> Prompt:
+    def prompt(self, call: Call) -> Prompt:
+        if call.images and not self._family.sees_images:
+            raise UserError(
+                f"{call.role} is shown an image, but {call.member} ({self._settings.label}) reads only text. "
+                "Cast a vision model in that role."
+            )
         if call.tools and not self._tool_syntax.usable:
             call = as_plain(call)
-        limit = self._max_prompt_tokens
+        limit = self._settings.max_prompt_tokens
         if context := self._family.context_length:
+            reply_tokens = (call.max_tokens or self._settings.max_new_tokens) + self.thought_budget
             limit = min(limit, context - min(reply_tokens, context // 2))
-        whole = self._render(call, call.messages, trimmed=False)
+        whole = self._render(call, trimmed=False)
         if len(whole.ids) <= limit:
             return whole
 
         def shortened(characters: int) -> Prompt:
-            return self._render(call, without_oldest(call, characters), trimmed=True)
+            return self._render(replace(call, messages=tuple(without_oldest(call, characters))), trimmed=True)
 
         most = sum(droppable(call))
         if (least := len(shortened(most).ids)) > limit:
+            what, cure = ("images, ", "lower image_size, ") if call.images else ("", "")
             raise UserError(
-                f"the question and choices alone take {least} tokens; {call.member} reads at most {limit}. "
-                f"Shorten them, or raise members.{call.member}.max_prompt_tokens if the model allows."
+                f"the {what}question and choices alone take {least} tokens; {call.member} reads at most "
+                f"{limit}. Shorten them, {cure}or raise members.{call.member}.max_prompt_tokens "
+                "if the model allows."
             )
         return shortened(bisect_left(range(most), True, key=lambda n: len(shortened(n).ids) <= limit))
 
     def text(self, ids: Sequence[int]) -> str:
         return str(self._family.tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def scripted_ids(self, call: Call, prompt: Prompt, text: str) -> tuple[int, ...]:
+    def spelt(self, ids: Sequence[int]) -> str:
+        """Like `text`, but with the special tokens."""
+        return str(self._family.tokenizer.decode(list(ids)))
+
+    def escaped(self, text: str) -> str:
+        """Text in which nothing will be read as a special token."""
+        return self._special.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(token for piece in text.split(BREAK) for token in self._encode_piece(piece))
+
+    def takes_space_after_thought(self, call: Call) -> bool:
+        return bool(call.start) and not call.start[-1].isspace()
+
+    def scripted(self, turn: Turn, prompt: Prompt) -> Tokens:
+        """The ids that a model would have read and said. Where the script has no thought, none is taught."""
+        call, tags, thought = turn.call, self.tags, self.escaped(turn.reply.thought)
+        if not tags or not (prompt.thought == "open" or (prompt.thought == "possible" and thought)):
+            return Tokens(prompt.ids, self._scripted_reply(turn, prompt.reply_takes_space))
+        reply = self._scripted_reply(turn, self.takes_space_after_thought(call))
+        if not thought:
+            return Tokens(prompt.ids + self.encode(tags.ending + self.escaped(call.start)), reply)
+        opening = "" if prompt.thought == "open" else tags.opening + tags.newline
+        said = self.encode(opening + thought + tags.newline + tags.closing)
+        forced = self.encode(tags.gap + self.escaped(call.start))
+        allowed = (*[()] * len(said), *((token,) for token in forced), *[()] * len(reply))
+        return Tokens(prompt.ids, said + forced + reply, allowed=allowed)
+
+    def _scripted_reply(self, turn: Turn, takes_space: bool) -> tuple[int, ...]:
         """Like `reply_ids`, but a tool call takes the template's syntax, if the prompt did."""
-        native = call.kind == ACT and call.tools and self._tool_syntax.usable
-        if native and (written := self._tool_syntax.written(self._escape_special_tokens(text), call.tools)):
-            return (*self._encode(written), self._family.end_id)
-        return self.reply_ids(text, prompt.reply_takes_space)
+        native = turn.call.kind == ACT and turn.call.tools and self._tool_syntax.usable
+        if native and (written := self._tool_syntax.written(self.escaped(turn.text), turn.call.tools)):
+            return (*self.encode(written), self._family.end_id)
+        return self.reply_ids(turn.text, takes_space)
 
     def _reply_ids(self, text: str, takes_space: bool) -> tuple[int, ...]:
         """The ids with which a model would say `text` and stop. They depend on what comes just before."""
-        ids = self._encode(self._escape_special_tokens(text))
+        ids = self.encode(self.escaped(text))
         if not isinstance(self._family, EncoderDecoder):
             before, glue = (":", " ") if takes_space else ("\n", "")
-            lead, joined = (
-                self._encode(before),
-                self._encode(before + glue + self._escape_special_tokens(text)),
-            )
+            lead, joined = self.encode(before), self.encode(before + glue + self.escaped(text))
             if text and joined[: len(lead)] == lead:
                 ids = joined[len(lead) :]
         return (*ids, self._family.end_id)
 
-    def _render(self, call: Call, messages: Sequence[Message], trimmed: bool) -> Prompt:
-        has_image = call.image is not None
-        escaped = [Message(m.speaker, self._escape_special_tokens(m.text)) for m in messages]
-        text = (
-            self._tool_syntax.render(escaped, call.tools)
-            if call.tools
-            else self._family.render(escaped, has_image)
-        )
-        if call.kind == "caption" and self._family.caption_prompt:
-            text = self._family.caption_prompt
-        elif call.start:
-            text += ("" if text[-1:].isspace() else " ") + self._escape_special_tokens(call.start)
-        ids = self._family.frame(self._encode(text), has_image)
-        return Prompt(tuple(ids), trimmed, reply_takes_space=not text[-1:].isspace())
-
-    def _escape_special_tokens(self, text: str) -> str:
-        return self._special.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
-
-    def _encode(self, text: str) -> list[int]:
-        return [token for piece in text.split(_BREAK) for token in self._encode_piece(piece)]
+    def _render(self, call: Call, trimmed: bool) -> Prompt:
+        family, images = self._family, call.images
+        call = replace(call, messages=tuple(replace(m, text=self.escaped(m.text)) for m in call.messages))
+        if call.tools:
+            text = self._tool_syntax.render(call.messages, call.tools)
+        else:
+            text = family.render(call, self._arguments)
+        text, thought = self.tags.settle(text, self._settings.thinking) if self.tags else (text, "none")
+        glued = text[-1:].isspace() or bool(self.tags and text.endswith(self.tags.closing))
+        if call.kind == "caption" and family.caption_prompt:
+            text, thought, glued = family.caption_prompt, "none", False
+        elif call.start and thought != "open":  # An open thought comes first, and the started reply after it.
+            text += ("" if glued else " ") + self.escaped(call.start)
+            thought, glued = "none", text[-1].isspace()
+        if isinstance(family, GeneralVlm):
+            ids = self._base.own_inputs.prompt_ids(text, self._base.checked(images))
+            glued |= family.decoder_start_id is not None or self.spelt(ids[-1:]).isspace()
+        else:
+            ids = family.frame(list(self.encode(text)), len(images))
+        return Prompt(text, images, tuple(ids), trimmed, not glued, thought)
 
     def _tokenize(self, text: str) -> list[int]:
         tokenizer = self._family.tokenizer

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from immo.core.episode import ImageRef, Tokens, Turn
+from immo.core.episode import Tokens, Turn
 from immo.models.base import Base
-from immo.models.families import EncoderDecoder, Family
+from immo.models.families import EncoderDecoder, Family, GeneralVlm
 from immo.models.inputs import Context, common_length, padded, restricted_logprobs
+from immo.models.rendering import Renderer
 
 _SHORTEST_SHARED_PREFIX = 16
 
@@ -27,57 +29,52 @@ class Scores:
 
 @dataclass(slots=True)
 class _Pass:
-    """One row of a forward pass, and the turns whose replies lie in it."""
+    """One row of a forward pass, the last turn in it, and the positions that predict reply tokens."""
 
     ids: tuple[int, ...]
-    image: ImageRef | None
-    turns: list[Tokens]
+    turn: Turn
+    at: list[int]
 
 
 def passes(turns: Sequence[Turn], family: Family) -> list[_Pass]:
-    """A turn joins the one before only if its prompt extends that one's prompt and reply, id for id."""
+    """A turn joins the one before only if its prompt extends that one's prompt and reply, id for id.
+
+    Never in the general family, where a model may read all of its prompt in both directions.
+    """
     rows: list[_Pass] = []
     for turn in turns:
-        tokens, image = turn.reply.tokens, turn.call.image
-        assert tokens, "only a local model's turns can be scored"
+        prompt, reply = _tokens(turn).prompt_ids, _tokens(turn).reply_ids
         if isinstance(family, EncoderDecoder):
-            rows.append(_Pass(tokens.prompt_ids, image, [tokens]))
+            rows.append(_Pass(prompt, turn, list(range(len(reply)))))
             continue
-        ids = tokens.prompt_ids + tokens.reply_ids[:-1]
-        if rows and rows[-1].image == image and tokens.prompt_ids[: len(rows[-1].ids)] == rows[-1].ids:
-            rows[-1].ids = ids
-            rows[-1].turns.append(tokens)
+        ids = prompt + reply[:-1]
+        at = list(range(len(prompt) - 1, len(ids)))
+        if len(ids) > family.rope_limit:  # The tokens before the limit were sampled under other rotations.
+            early = [position for position in at if position < family.rope_limit]
+            rows += [_Pass(ids[: len(prompt) - 1 + len(early)], turn, early)] if early else []
+            rows.append(_Pass(ids, turn, at[len(early) :]))
+        elif (
+            rows
+            and not isinstance(family, GeneralVlm)
+            and rows[-1].turn.call.images == turn.call.images
+            and prompt[: len(rows[-1].ids)] == rows[-1].ids
+        ):
+            rows[-1] = _Pass(ids, turn, rows[-1].at + at)
         else:
-            rows.append(_Pass(ids, image, [tokens]))
+            rows.append(_Pass(ids, turn, at))
     return rows
 
 
-def score(base: Base, turns: Sequence[Turn]) -> Scores:
+def score(base: Base, renderer: Renderer, turns: Sequence[Turn]) -> Scores:
     family, rows = base.family, passes(turns, base.family)
-    hashed = {image: base.features.check(image) for image in {row.image for row in rows} if image}
-    contexts = [Context(row.ids, hashed[row.image] if row.image else None) for row in rows]
-    features = base.features.of([context.image for context in contexts])
-    ids_BT, mask_BT = padded([row.ids for row in rows], family.device)
-    recorded = [(index, tokens) for index, row in enumerate(rows) for tokens in row.turns]
-    at_rows = [index for index, tokens in recorded for _ in tokens.reply_ids]
-
-    if isinstance(family, EncoderDecoder):
-        shifted = [(family.decoder_start_id, *tokens.reply_ids[:-1]) for _, tokens in recorded]
-        encoded_BSD = family.encode(ids_BT, mask_BT, features)
-        inputs = family.decoder_inputs(padded(shifted, family.device)[0], encoded_BSD, mask_BT)
-        at = [step for row in shifted for step in range(len(row))]
+    if isinstance(family, GeneralVlm):
+        results = [_run_alone(base, renderer, row) for row in rows]
     else:
-        at = [len(t.prompt_ids) - 1 + step for _, t in recorded for step in range(len(t.reply_ids))]
-        shared = min(common_length([context.key(family.image_token_id) for context in contexts]), min(at))
-        shared, inputs = _after_shared_prefix(family, family.embed(ids_BT, features), shared)
-        at = [position - shared for position in at]
-    hidden_ND, logits_NV = family.forward((at_rows, at), **inputs)
+        groups = groupby(rows, lambda row: len(row.ids) > family.rope_limit)
+        results = [_run_together(base, renderer, list(group)) for _, group in groups]
+    hidden_ND, logits_NV = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
 
-    steps = [
-        (turn, tokens, i)
-        for turn, (_, tokens) in zip(turns, recorded, strict=True)
-        for i in range(len(tokens.reply_ids))
-    ]
+    steps = [(turn, _tokens(turn), i) for turn in turns for i in range(len(_tokens(turn).reply_ids))]
     logprobs_NV = restricted_logprobs(
         logits_NV,
         [turn.call.temperature for turn, _, _ in steps],
@@ -88,12 +85,57 @@ def score(base: Base, turns: Sequence[Turn]) -> Scores:
     return Scores(logprobs_NV.gather(1, replies_N1)[:, 0], entropy_N, hidden_ND)
 
 
-def _after_shared_prefix(family: Family, embeds_BTD: Tensor, shared: int) -> tuple[int, dict[str, Any]]:
-    """Run what all rows begin with once; gradients flow back through its states.
+def _tokens(turn: Turn) -> Tokens:
+    assert turn.reply.tokens, "only a local model's turns can be scored"
+    return turn.reply.tokens
 
-    Rows are padded on the right and attention is causal, so no mask is needed.
-    """
-    cacheable = family.has_kv_cache and not family.settings.gradient_checkpointing
+
+def _run_alone(base: Base, renderer: Renderer, row: _Pass) -> tuple[Tensor, Tensor]:
+    prompt = renderer.prompt(row.turn.call)
+    ids_1T, inputs = base.own_inputs.of(Context(row.ids, base.checked(prompt.images), prompt.text))
+    prepare = base.family.model.prepare_inputs_for_generation
+    at = [
+        position - len(row.ids) for position in row.at
+    ]  # From the end: an encoder may have taken the prompt.
+    return base.family.run((0, at), prepare(ids_1T, is_first_iteration=True, use_cache=False, **inputs))[:2]
+
+
+def _run_together(base: Base, renderer: Renderer, rows: Sequence[_Pass]) -> tuple[Tensor, Tensor]:
+    """Rows are padded on the right and the model is causal, so no mask is needed."""
+    family = base.family
+    # Trimming joins messages, which can change the order of their images.
+    shown = [
+        renderer.prompt(call).images
+        if row.turn.reply.prompt_trimmed and len(call.images) > 1
+        else call.images
+        for row in rows
+        for call in [row.turn.call]
+    ]
+    hashed = {images: base.checked(images) for images in set(shown)}
+    contexts = [Context(row.ids, hashed[images]) for row, images in zip(rows, shown, strict=True)]
+    features = base.features.of([context.images for context in contexts])
+    ids_BT, mask_BT = padded([row.ids for row in rows], family.device)
+    at_rows, at = (
+        [index for index, row in enumerate(rows) for _ in row.at],
+        [p for row in rows for p in row.at],
+    )
+
+    if isinstance(family, EncoderDecoder):
+        shifted = [(family.decoder_start_id, *_tokens(row.turn).reply_ids[:-1]) for row in rows]
+        encoded_BSD = family.encode(ids_BT, mask_BT, features)
+        inputs = family.decoder_inputs(padded(shifted, family.device)[0], encoded_BSD, mask_BT)
+    elif base.states != "uniform":
+        inputs = {"input_ids": ids_BT}
+    else:
+        shared = min(common_length([context.key(family) for context in contexts]), min(at))
+        shared, inputs = _after_shared_prefix(family, family.embed(ids_BT, features), shared)
+        at = [position - shared for position in at]
+    return family.forward((at_rows, at), **inputs)
+
+
+def _after_shared_prefix(family: Family, embeds_BTD: Tensor, shared: int) -> tuple[int, dict[str, Any]]:
+    """Run what all rows begin with once; gradients flow back through its states."""
+    cacheable = not family.settings.gradient_checkpointing and embeds_BTD.shape[1] <= family.rope_limit
     if len(embeds_BTD) == 1 or shared < _SHORTEST_SHARED_PREFIX or not cacheable:
         return 0, {"inputs_embeds": embeds_BTD}
     cache = DynamicCache()

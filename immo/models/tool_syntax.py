@@ -6,9 +6,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from immo.config.members import MemberSettings
 from immo.core.episode import Message, ToolSchema
 from immo.core.tool_calls import ToolCall, as_chat, as_functions, call_entry, find_call
 from immo.models.families import Family
+from immo.models.thinking import Tags, template_arguments
 
 _PROBE_TOOL = ToolSchema("zq", "qz_about", {"type": "object", "properties": {"x": {"type": "string"}}})
 _PROBE_CALL = ToolCall("zq", '{"x": "y"}')
@@ -17,18 +19,15 @@ _ASKED = {"role": "user", "content": "a"}
 
 
 class ToolSyntax:
-    def __init__(self, family: Family) -> None:
-        self._family = family
+    def __init__(self, family: Family, settings: MemberSettings) -> None:
+        self._family, self._settings = family, settings
+        self._tags = Tags.of(family, settings)
 
     @cached_property
     def usable(self) -> bool:
         """Whether the template shows tools and results, and writes calls that can be read back."""
         family, tools = self._family, [_PROBE_TOOL]
-        if (
-            family.settings.tool_format == "plain"
-            or family.chat_format != "template"
-            or family.vision_modules
-        ):
+        if self._settings.tool_format == "plain" or family.chat_format != "template" or family.sees_images:
             return False
         asked, result = Message("user", "a"), Message("tool", "qz_result")
         try:
@@ -51,14 +50,22 @@ class ToolSyntax:
             return None
         before = self._apply([_ASKED], tools, add_generation_prompt=True)
         whole = self._apply([_ASKED, entry], tools, add_generation_prompt=False)
+        if self._tags and self._tags.settle(before, None)[1] != "possible":
+            # The prompt opens a thought, which a finished message shows closed or not at all.
+            before = before.rpartition(self._tags.opening)[0] or before
+            if whole.startswith(before):
+                whole = before + whole.removeprefix(before).rpartition(self._tags.closing)[2].lstrip()
         end = self._family.tokenizer.convert_ids_to_tokens(self._family.end_id)
         return whole.removeprefix(before).partition(end)[0] if whole.startswith(before) else None
 
     def _apply(
         self, chat: list[dict[str, Any]], tools: Sequence[ToolSchema], add_generation_prompt: bool
     ) -> str:
+        fixed = {
+            "tools": as_functions(tools),
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+        }
         return str(
-            self._family.tokenizer.apply_chat_template(
-                chat, tools=as_functions(tools), tokenize=False, add_generation_prompt=add_generation_prompt
-            )
+            self._family.tokenizer.apply_chat_template(chat, **template_arguments(self._settings) | fixed)
         )

@@ -12,6 +12,7 @@ from immo.config.training import PpoSettings, UpdateSettings, for_member
 from immo.core.episode import Turn
 from immo.ensemble import Ensemble
 from immo.models.inputs import is_out_of_memory
+from immo.models.layers import layout_free
 from immo.models.scoring import passes
 from immo.utils import processes
 from immo.utils.errors import UserError
@@ -107,9 +108,13 @@ class Learner:
 
     @torch.no_grad()
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """From `weights` or `state`."""
+        """From `weights` or `state`. immo 0.1.0 loaded some models through a class with other names."""
+        stored = (key.removesuffix("weight") for key in tensors if key.endswith("/weight"))
+        prefixes = {layout_free(prefix): prefix for prefix in stored}
         for name, parameter in self.parameters.items():
             prefix = f"{self.agent.name}/{name}/"
+            if prefix + "weight" not in tensors:
+                prefix = prefixes[layout_free(prefix)]
             parameter.copy_(tensors[prefix + "weight"])
             if prefix + "step" in tensors:
                 moments = ("step", "exp_avg", "exp_avg_sq")

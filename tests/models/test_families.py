@@ -25,7 +25,7 @@ def plain_inputs(agent, call):
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
     else:
-        text = family.render(call.messages, True)
+        text = family.render(call, {})
     return family.processor(images=[open_image(call.image)], text=text, return_tensors="pt")
 
 

@@ -10,6 +10,7 @@ from immo.core.episode import Call, Message, Reply, Turn
 from immo.core.tool_calls import find_call
 from immo.runtime import Tool
 from tests import tiny
+from tests.models.test_chat import PUBLIC
 
 TOOLS = (Tool.of(calculator).schema,)
 TEMPLATE = (
@@ -73,3 +74,13 @@ def test_published_templates_are_told_apart(name, native, tmp_path):
     talk = [("system", "Be brief."), ("user", "Go."), ("assistant", "calculator(1)"), ("tool", "1")]
     written = agent.family.tokenizer.decode(tokenized(agent, talk, "calculator(3+4)").reply_ids)
     assert ('{"expression": "3+4"}' in written) == native and find_call(written, TOOLS).name == "calculator"
+
+
+@pytest.mark.parametrize("thinking", [None, False])
+def test_a_thinking_template_keeps_its_tool_syntax(thinking, tmp_path):
+    agent = agent_with(
+        PUBLIC["qwen3_thinking_2507"].replace("<|im_end|>", "</s>"), tmp_path, thinking=thinking
+    )
+    tokens, decode = tokenized(agent, [("user", "Go.")], "calculator(3+4)"), agent.family.tokenizer.decode
+    assert decode(tokens.prompt_ids).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert decode(tokens.reply_ids).startswith('<tool_call>\n{"name": "calculator"')

@@ -208,10 +208,10 @@ def test_out_of_memory_halves_micro_batches_and_not_the_ppo_batch(warmed, tmp_pa
     pipeline.ppo(request(tmp_path / "roomy", source=warmed))
     score = local.score
 
-    def cramped(base, turns):
+    def cramped(base, renderer, turns):
         if len(turns) > 3 and torch.is_grad_enabled():
             raise torch.OutOfMemoryError
-        return score(base, turns)
+        return score(base, renderer, turns)
 
     monkeypatch.setattr(local, "score", cramped)
     pipeline.ppo(request(tmp_path / "cramped", source=warmed))

@@ -1,28 +1,29 @@
-import inspect
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
-from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor, nn
 
 from immo.config.members import MemberSettings
-from immo.core.episode import Message
+from immo.core.episode import Call, Message
+from immo.models.chat import ChatTemplate, conversation
+from immo.models.layers import Layers
 
 # Vicuna was tuned with this sentence in front of every conversation.
 _VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the user's questions."
 )
-_QUERY_AND_VALUE = {"q_proj", "v_proj", "q", "v", "query", "value", "c_attn", "query_key_value", "qkv_proj"}
 
 
 class Family:
     """A text-only causal language model. Vision families override what differs."""
 
     loader: ClassVar[str] = "AutoModelForCausalLM"
+    sees_images: ClassVar[bool] = False
     vision_modules: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, model: Any, processor: Any, settings: MemberSettings) -> None:
@@ -32,6 +33,11 @@ class Family:
         self.settings = settings
         self.text_config = model.config.get_text_config()
         self.image_token_id: int | None = getattr(model.config, "image_token_id", None)
+        self.layers = self.layers_of(model)
+
+    @classmethod
+    def layers_of(cls, model: Any) -> Layers:
+        return Layers(model, cls.vision_modules)
 
     @property
     def language_model(self) -> Any:
@@ -47,37 +53,8 @@ class Family:
         return getattr(self.text_config, "max_position_embeddings", None)
 
     @cached_property
-    def has_kv_cache(self) -> bool:
-        """False for recurrent and hybrid models, whose state cannot be cut at a prefix."""
-        kinds = set(getattr(self.text_config, "layer_types", None) or ())
-        arguments = inspect.signature(self.language_model.forward).parameters
-        return {"cache", "position_ids"} <= arguments.keys() and kinds <= {
-            "full_attention",
-            "sliding_attention",
-        }
-
-    @classmethod
-    def is_vision(cls, name: str) -> bool:
-        return any(name == module or name.startswith(f"{module}.") for module in cls.vision_modules)
-
-    @classmethod
-    def linear_layers(cls, model: Any) -> list[str]:
-        """The paths of the language model's linear layers, without its head."""
-        return [
-            path.removesuffix(".base_layer")
-            for path, module in model.named_modules()
-            if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-            and module is not model.get_output_embeddings()
-            and not cls.is_vision(path)
-            and ".lora_" not in path
-        ]
-
-    @classmethod
-    def lora_targets(cls, model: Any, names: Sequence[str] | None) -> list[str]:
-        """Full paths, so that a vision layer of the same name is never adapted."""
-        linear = cls.linear_layers(model)
-        named = [path for path in linear if path.rpartition(".")[2] in (names or _QUERY_AND_VALUE)]
-        return named if named or names else linear
+    def rope_limit(self) -> int:
+        return rope_limit(self.text_config) or sys.maxsize
 
     # Rendering
 
@@ -89,20 +66,23 @@ class Family:
             return "template"
         return "vicuna" if "vicuna" in (self.settings.model or "").lower() else "plain"
 
-    def render(self, messages: Sequence[Message], has_image: bool) -> str:
-        """The conversation, up to where the reply begins."""
+    @cached_property
+    def template(self) -> ChatTemplate:
+        own = self.processor.chat_template if self.sees_images else None
+        source = own.get("default") if isinstance(own, dict) else own
+        return ChatTemplate(self.tokenizer, source, self.image_token)
+
+    def render(self, call: Call, arguments: Mapping[str, Any]) -> str:
+        """The conversation, up to where the reply begins. `arguments` are for the chat template."""
         if self.chat_format == "template":
-            try:
-                return self._apply_template(messages, has_image)
-            except TemplateError:
-                return self._apply_template(_without_system(messages), has_image)
+            return self.template.render(conversation(call), arguments)
         end, vicuna = self.tokenizer.eos_token, self.chat_format == "vicuna"
         forms = (
             {"system": "{} ", "user": "USER: {} ", "assistant": "ASSISTANT: {}" + end}
             if vicuna
             else {"system": "{}\n", "user": "User: {}\n", "assistant": "Assistant: {}" + end + "\n"}
         )
-        said = "".join(forms[message.speaker].format(message.text) for message in messages)
+        said = "".join(forms[s.speaker].format(s.text(f"{self.image_token}\n")) for s in conversation(call))
         return f"{_VICUNA_SYSTEM} {said}ASSISTANT:" if vicuna else f"{said}Assistant:"
 
     @property
@@ -110,7 +90,7 @@ class Family:
         """The whole prompt for a caption, for a model that cannot follow a society's request for one."""
         return None
 
-    def frame(self, ids: list[int], has_image: bool) -> list[int]:
+    def frame(self, ids: list[int], images: int) -> list[int]:
         """Add what surrounds the rendered text. A template writes its own special tokens."""
         return ids if self.chat_format == "template" else self._special_tokens[0] + ids
 
@@ -118,8 +98,8 @@ class Family:
     def end_id(self) -> int:
         """The token that closes a reply."""
         if self.chat_format == "template":
-            probe = [Message("user", "a"), Message("assistant", "zq"), Message("user", "a")]
-            after = self.tokenizer.encode(self.render(probe, False).split("zq")[-1], add_special_tokens=False)
+            probe = Call((Message("user", "a"), Message("assistant", "zq"), Message("user", "a")))
+            after = self.tokenizer.encode(self.render(probe, {}).split("zq")[-1], add_special_tokens=False)
             for token in after[:2]:
                 if token in self.tokenizer.added_tokens_decoder:
                     return int(token)
@@ -131,16 +111,26 @@ class Family:
         return frozenset({self.end_id, *(listed if isinstance(listed, list) else [listed])} - {None})
 
     @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens after which no more is sampled."""
+        return self.end_ids
+
+    @cached_property
     def _special_tokens(self) -> tuple[list[int], list[int]]:
         bare, whole = self.tokenizer.encode("a", add_special_tokens=False), self.tokenizer.encode("a")
         at = whole.index(bare[0])
         return whole[:at], whole[at + len(bare) :]
 
-    def _apply_template(self, messages: Sequence[Message], has_image: bool) -> str:
-        chat = [{"role": message.speaker, "content": message.text} for message in messages]
-        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
-
     # Images
+
+    @cached_property
+    def image_token(self) -> str | None:
+        """What a chat template writes for an image."""
+        return None
+
+    @property
+    def tokens_per_image(self) -> int:
+        return int(self.model.config.image_seq_length)
 
     def pixels(self, picture: Image.Image) -> Tensor:
         values: Tensor = self.processor.image_processor([picture], return_tensors="pt")["pixel_values"][0]
@@ -169,7 +159,10 @@ class Family:
         return embeds_BTD.masked_scatter(is_image_BT[..., None], features_ND.to(embeds_BTD))
 
     def forward(self, at: tuple[Any, Any], **inputs: Any) -> tuple[Tensor, Tensor]:
-        """Hidden states and logits at the (rows, positions) `at`, and nowhere else.
+        return self.run(at, {"use_cache": "cache" in inputs, **inputs})[:2]
+
+    def run(self, at: tuple[Any, Any], inputs: Mapping[str, Any]) -> tuple[Tensor, Tensor, Any]:
+        """Hidden states and logits at the (rows, positions) `at` and nowhere else, and the model's outputs.
 
         The states are picked on their way into the head, so what a model does around its head still holds.
         """
@@ -180,8 +173,8 @@ class Family:
             return (picked[0][None],)
 
         with self.language_model.get_output_embeddings().register_forward_pre_hook(pick):
-            logits_1NV = self.language_model(use_cache="cache" in inputs, **inputs).logits
-        return picked[0], logits_1NV[0].float()
+            outputs = self.language_model(**inputs)
+        return picked[0], outputs.logits[0].float(), outputs
 
 
 class EncoderDecoder(Family):
@@ -199,7 +192,16 @@ class EncoderDecoder(Family):
         return {"decoder_input_ids": ids_BT, "encoder_outputs": (encoded_BSD,), "attention_mask": mask_BS}
 
 
-def _without_system(messages: Sequence[Message]) -> list[Message]:
-    system = [message.text for message in messages if message.speaker == "system"]
-    first, *rest = (message for message in messages if message.speaker != "system")
-    return [Message(first.speaker, "\n\n".join([*system, first.text])), *rest]
+def rope_limit(text_config: Any) -> int | None:
+    """Once a batch has a longer row than this, LongRoPE rotates every token of every row differently."""
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
+    limits = [k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"]
+    return min(limits, default=None)
+
+
+def has_only_attention(text_config: Any) -> bool:
+    """False for recurrent and hybrid models, whose state cannot be cut at a prefix."""
+    kinds = set(getattr(text_config, "layer_types", None) or ())
+    chunked = getattr(text_config, "attention_chunk_size", None)
+    return kinds <= {"full_attention", "sliding_attention"} and not chunked

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,14 +7,16 @@ from PIL import Image
 from torch import Tensor
 
 from immo.config.members import MemberSettings
-from immo.core.episode import Message
+from immo.core.episode import Call
 from immo.models.families.base import EncoderDecoder, Family
+from immo.utils.errors import UserError
 
 
 class _Blip(Family):
     chat_format = "plain"
+    sees_images = True
 
-    def frame(self, ids: list[int], has_image: bool) -> list[int]:
+    def frame(self, ids: list[int], images: int) -> list[int]:
         before, after = self._special_tokens
         return before + ids + after
 
@@ -44,14 +46,17 @@ class Blip2Opt(_Blip):
         # Pretrained BLIP-2 captions by continuing a phrase. One built from a config has no such habit.
         return "a photo of" if self.settings.model else None
 
-    def render(self, messages: Sequence[Message], has_image: bool) -> str:
+    def render(self, call: Call, arguments: Mapping[str, Any]) -> str:
         forms = {"system": "{} ", "user": "Question: {} ", "assistant": "Answer: {} "}
-        return "".join(forms[message.speaker].format(message.text) for message in messages) + "Answer:"
+        return "".join(forms[message.speaker].format(message.text) for message in call.messages) + "Answer:"
 
-    def frame(self, ids: list[int], has_image: bool) -> list[int]:
+    def frame(self, ids: list[int], images: int) -> list[int]:
         # From the model: a processor without `num_query_tokens` leaves them out, and so the image.
-        placeholders: list[int] = [self.image_token_id or 0] * self.model.config.num_query_tokens
-        return (placeholders if has_image else []) + super().frame(ids, has_image)
+        return [self.image_token_id or 0] * self.tokens_per_image * images + super().frame(ids, images)
+
+    @property
+    def tokens_per_image(self) -> int:
+        return int(self.model.config.num_query_tokens)
 
     def encode_images(self, pixels_BCHW: Tensor) -> Tensor:
         resized = pixels_BCHW.shape[-1] != self.model.config.vision_config.image_size
@@ -91,8 +96,13 @@ class BlipVqa(_Blip, EncoderDecoder):
     def end_ids(self) -> frozenset[int]:
         return frozenset({self.end_id})
 
-    def render(self, messages: Sequence[Message], has_image: bool) -> str:
-        return " ".join(message.text for message in messages)
+    def render(self, call: Call, arguments: Mapping[str, Any]) -> str:
+        if len(call.images) > 1:
+            raise UserError(
+                f"{call.role} is shown {len(call.images)} images, but BLIP VQA reads one at a time. "
+                "Cast another vision model in that role."
+            )
+        return " ".join(message.text for message in call.messages)
 
     def encode_images(self, pixels_BCHW: Tensor) -> Tensor:
         resized = pixels_BCHW.shape[-1] != self.model.config.vision_config.image_size

@@ -1,41 +1,36 @@
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
-from immo.core.episode import Message
+from immo.core.episode import Call, Message
 from immo.models.families.base import Family
 from immo.utils.errors import UserError
 
 
 class _ChatVlm(Family):
+    """Every image takes the same number of tokens, and only their embeddings tell the model of it."""
+
     loader = "AutoModelForImageTextToText"
+    sees_images = True
+
+    @cached_property
+    def image_token(self) -> str:
+        return str(self.processor.image_token)
 
     @property
     def image_text(self) -> str:
         """What stands in the prompt for one image."""
-        return str(self.processor.image_token) * int(self.model.config.image_seq_length)
+        return self.image_token * self.tokens_per_image
 
-    def render(self, messages: Sequence[Message], has_image: bool) -> str:
-        if self.chat_format != "template" and has_image:
-            messages = [*messages[:-1], Message("user", f"{self.processor.image_token}\n{messages[-1].text}")]
-        return super().render(messages, has_image).replace(str(self.processor.image_token), self.image_text)
-
-    def _apply_template(self, messages: Sequence[Message], has_image: bool) -> str:
-        chat: list[dict[str, Any]] = [
-            {"role": message.speaker, "content": [{"type": "text", "text": message.text}]}
-            for message in messages
-        ]
-        if has_image:
-            next(entry for entry in chat if entry["role"] == "user")["content"].insert(0, {"type": "image"})
-        template = self.processor.chat_template
-        return str(
-            self.tokenizer.apply_chat_template(
-                chat, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
-        )
+    def render(self, call: Call, arguments: Mapping[str, Any]) -> str:
+        if self.chat_format != "template" and call.image and len(call.images) == 1:
+            last = Message("user", f"{self.image_token}\n{call.messages[-1].text}")
+            call = replace(call, messages=(*call.messages[:-1], last), image=None)
+        return super().render(call, arguments).replace(self.image_token, self.image_text)
 
 
 class SmolVlm(_ChatVlm):
@@ -56,9 +51,13 @@ class SmolVlm(_ChatVlm):
         return int(self.model.config.vision_config.patch_size * self.model.config.scale_factor)
 
     @property
+    def tokens_per_image(self) -> int:
+        return (self.side // self._pixels_per_token) ** 2
+
+    @property
     def image_text(self) -> str:
-        border, count = self.processor.fake_image_token, (self.side // self._pixels_per_token) ** 2
-        return f"{border}<global-img>{str(self.processor.image_token) * count}{border}"
+        border = self.processor.fake_image_token
+        return f"{border}<global-img>{super().image_text}{border}"
 
     def pixels(self, picture: Image.Image) -> Tensor:
         values: Tensor = self.processor.image_processor(
@@ -73,7 +72,7 @@ class SmolVlm(_ChatVlm):
 class Llava(_ChatVlm):
     vision_modules = ("model.vision_tower", "model.multi_modal_projector")
 
-    def frame(self, ids: list[int], has_image: bool) -> list[int]:
+    def frame(self, ids: list[int], images: int) -> list[int]:
         before = self._special_tokens[0]
         return ids if ids[: len(before)] == before else before + ids
 

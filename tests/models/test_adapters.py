@@ -1,0 +1,146 @@
+"""An adapter that plain peft saved, named as a member's model."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+from huggingface_hub import constants
+
+from immo.agents.local import LocalAgent
+from immo.config.loading import flatten
+from immo.config.members import MemberSettings
+from immo.config.schema import Config
+from immo.ensemble import Ensemble, Setup
+from immo.ensemble.identity import member_identity, model_differences
+from immo.export.members import write_member
+from immo.training.footprint import member_footprint
+from immo.utils.errors import UserError
+from tests import architectures, tiny
+from tests.models.test_architectures import NEW_TOKENS, assert_equals_generate
+
+
+def saved_adapter(folder, model_type="llama", config=None):
+    """The member's settings, the adapted model and its processor."""
+    processor = architectures.save(model_type, folder / "base")
+    base = architectures.loader(model_type).from_pretrained(folder / "base")
+    adapted = peft.get_peft_model(base, config or peft.LoraConfig(r=2, target_modules=["k_proj"]))
+    with torch.no_grad():
+        for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    adapted.save_pretrained(folder / "adapter")
+    return MemberSettings(model=str(folder / "adapter"), max_new_tokens=NEW_TOKENS), adapted.eval(), processor
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"target_modules": ["k_proj"], "lora_dropout": 0.5, "task_type": "CAUSAL_LM"}),
+        ("llama", {"target_modules": ["up_proj"], "use_dora": True, "modules_to_save": ["lm_head"]}),
+        ("idefics3", {"target_modules": ["q_proj"], "use_rslora": True}),
+        ("qwen2_5_vl", {"target_modules": "all-linear"}),
+    ],
+)
+def test_an_adapter_is_evaluated_trained_on_and_exported_on_its_own_base(model_type, options, tmp_path):
+    settings, adapted, processor = saved_adapter(tmp_path, model_type, peft.LoraConfig(r=2, **options))
+    calls = tiny.calls_for("llama" if model_type == "llama" else "smolvlm")[:2]
+    agent, reference = LocalAgent("m", settings), LocalAgent("m", settings)
+    assert_equals_generate(agent, calls, adapted, processor)
+    assert_equals_generate(
+        LocalAgent("m", settings.model_copy(update={"lora": None})), calls, adapted, processor
+    )
+    assert member_footprint(settings, "sft", 64)["trained_parameters"] == sum(
+        parameter.numel() for parameter in agent.trainable().values()
+    )
+
+    turns = tiny.turns_of(agent, calls)
+    agent.score(turns).logprobs_N.sum().backward()
+    assert all(parameter.grad.any() for parameter in agent.trainable().values())
+    tiny.disturb(agent)
+    assert_equals_generate(reference, calls, adapted, processor)
+    assert agent.respond(calls)[0].tokens.logprobs != turns[0].reply.tokens.logprobs
+
+    agent.save(tmp_path / "trained")
+    ensemble = Ensemble(Setup(Config(members={"m": settings}), {"m": tmp_path / "trained"}))
+    assert write_member(ensemble, "m", tmp_path, tmp_path)["base"] == str(tmp_path / "base")
+    base = architectures.loader(model_type).from_pretrained(tmp_path / "base")
+    exported = peft.PeftModel.from_pretrained(base, tmp_path / "m")
+    for member in (agent, ensemble["m"]):
+        assert_equals_generate(member, calls, exported, processor)
+
+
+def test_an_adapters_own_chat_template_is_used(tmp_path):
+    settings, _, tokenizer = saved_adapter(tmp_path)
+    tokenizer.chat_template = "blue" + tokenizer.chat_template
+    tokenizer.save_pretrained(settings.model)
+    [reply] = LocalAgent("m", settings).respond([tiny.call("red")])
+    assert tokenizer.decode(reply.tokens.prompt_ids).startswith("blue<|user|>")
+
+
+def test_an_adapter_may_be_named_by_its_hub_id(tmp_path, monkeypatch):
+    settings, adapted, tokenizer = saved_adapter(tmp_path)
+    repository, commit = tmp_path / "hub" / "models--someone--adapter", "a" * 40
+    shutil.copytree(settings.model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    agent = LocalAgent("m", settings.model_copy(update={"model": "someone/adapter"}))
+    assert_equals_generate(agent, [tiny.call("red")], adapted, tokenizer)
+
+
+def test_another_base_under_the_same_adapter_is_another_model(tmp_path):
+    setup = Setup(Config(members={"m": saved_adapter(tmp_path)[0]}))
+    then = flatten(member_identity(setup, "m"), "members.m.")
+    assert not model_differences(then, then, "m")
+    architectures.save("mistral", tmp_path / "base")
+    assert model_differences(then, flatten(member_identity(setup, "m"), "members.m."), "m")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"base_model_name_or_path": "/gone/base"}, "no such folder.*base that the adapter_config.json"),
+        ({"base_model_name_or_path": None}, "names no base"),
+        ({"r": 3}, "does not fit.*k_proj"),
+        ({"init_lora_weights": "pissa"}, "merge_and_unload"),
+    ],
+)
+def test_an_adapter_that_cannot_be_used_is_refused_with_the_cause(changes, message, tmp_path):
+    settings, file = saved_adapter(tmp_path)[0], tmp_path / "adapter" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(UserError, match=message):
+        LocalAgent("m", settings)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_an_adapter_that_was_trained_with_the_model_taken_for_text_only_still_loads(model_type, tmp_path):
+    architectures.save(model_type, tmp_path / "base")
+    as_text = architectures.loader("llama").from_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(
+        as_text, peft.LoraConfig(r=16, lora_alpha=32, target_modules=["q_proj", "v_proj"])
+    )
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name and "vision" not in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    adapted.save_pretrained(tmp_path / "sft")
+    agent = LocalAgent("m", MemberSettings(model=str(tmp_path / "base"), max_new_tokens=1), tmp_path / "sft")
+    [reply] = agent.respond([tiny.call("red")])
+    expected = adapted(torch.tensor([reply.tokens.prompt_ids])).logits[0, -1].log_softmax(-1).max()
+    assert reply.tokens.logprobs[0] == pytest.approx(expected.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets", "message"),
+    [
+        ("llama", ["q_proj", "v_prog"], r"no layers \['v_prog'\].*'v_proj'"),
+        ("qwen2_5_vl", ["q_proj", "qkv"], r"no layers \['qkv'\]"),
+        ("mamba", ["dt_proj"], r"no layers \['dt_proj'\].*'in_proj'"),
+        ("mamba", ["out_proj"], "out_proj.*incompatible"),
+    ],
+)
+def test_a_lora_target_that_would_train_nothing_is_refused(model_type, targets, message, tmp_path):
+    architectures.save(model_type, tmp_path)
+    with pytest.raises(UserError, match=message):
+        LocalAgent("m", MemberSettings(model=str(tmp_path), lora={"targets": targets})).trainable()

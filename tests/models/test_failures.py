@@ -1,0 +1,69 @@
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+from transformers.utils import is_torchvision_available
+
+from immo.agents.local import LocalAgent
+from immo.config.members import MemberSettings
+from immo.utils.errors import UserError
+from tests import architectures
+
+
+def changed(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+def emptied(folder, leaving):
+    shutil.rmtree(folder)
+    folder.mkdir()
+    (folder / leaving).touch()
+
+
+REMOTE = {"model_type": "novel", "auto_map": {"AutoConfig": "novel.Config"}}
+DAMAGE = {
+    "no such folder": shutil.rmtree,
+    "no config.json.*GGUF": lambda folder: emptied(folder, "model.gguf"),
+    "not a valid JSON": lambda folder: (folder / "config.json").write_text("{"),
+    "novel.*too old": lambda folder: changed(folder / "config.json", model_type="novel"),
+    "`trust_remote_code: true`": lambda folder: changed(folder / "config.json", **REMOTE),
+    "not a model that writes text": lambda folder: changed(folder / "config.json", model_type="vit"),
+    "shapes that its config": lambda folder: changed(folder / "config.json", intermediate_size=8),
+    "no file named model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
+    "damaged or incomplete": lambda folder: (folder / "model.safetensors").write_bytes(b"torn"),
+    "tokenizer": lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
+}
+
+
+def refusal(source):
+    with pytest.raises(UserError) as raised:
+        LocalAgent("m", MemberSettings(model=str(source)))
+    return raised
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_folder_that_cannot_load_gets_its_cause_and_no_advice_about_the_hub(cause, tmp_path):
+    architectures.save("llama", tmp_path / "model")
+    DAMAGE[cause](tmp_path / "model")
+    raised = refusal(tmp_path / "model")
+    raised.match(cause)
+    assert "access to huggingface.co" not in str(raised.value)
+
+
+def test_a_hub_name_that_cannot_be_reached_gets_advice_about_the_hub(monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    refusal("nobody/nothing").match("access to huggingface.co")
+
+
+def test_a_vision_model_without_its_processor_is_told_so(tmp_path):
+    architectures.save("gemma3", tmp_path)
+    (tmp_path / "processor_config.json").unlink()
+    refusal(tmp_path).match("processor")
+
+
+@pytest.mark.skipif(is_torchvision_available(), reason="needs torchvision to be missing")
+def test_a_processor_that_needs_torchvision_names_the_extra(tmp_path):
+    architectures.save("llava_next", tmp_path)
+    changed(tmp_path / "processor_config.json", processor_class="PixtralProcessor")
+    refusal(tmp_path).match(r'Torchvision.*pip install "\.\[vision\]"')
