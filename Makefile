@@ -35,7 +35,7 @@ eval: presets
 	$(LAUNCH) eval/evaluate.py $(MODELS) --task "$(or $(TASK),$(if $(filter tiny,$(CONFIG)),shapes,scienceqa))" $(COMMON)
 
 presets: $(READY) $(if $(filter paper,$(CONFIG)),.venv/.installed-quantize)
-	@echo "CONFIG=small (the default) is SmolLM2 with SmolVLM; CONFIG=paper is Vicuna-7B with BLIP-2."
+	@echo "CONFIG=small (the default) is SmolLM2 with SmolVLM; modern is Qwen3.5-4B; paper is Vicuna-7B with BLIP-2."
 
 test: $(DEV)
 	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)

@@ -21,7 +21,7 @@ def path_option(*names: str, metavar: str, help: str) -> Any:
 
 ConfigOption = Annotated[
     str | None,
-    Option("--config", metavar="NAME|FILE", help="tiny, small (the default), paper, or a YAML file."),
+    Option("--config", metavar="NAME|FILE", help="tiny, small (the default), modern, paper, or a YAML file."),
 ]
 RunOption = Annotated[Path | None, Option("--run", metavar="RUN", help="Use this run's trained members.")]
 StageOption = Annotated[

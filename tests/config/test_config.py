@@ -10,7 +10,7 @@ from immo.runs.folder import Run
 from immo.utils.errors import UserError
 
 
-@pytest.mark.parametrize("preset", ["tiny", "small", "paper"])
+@pytest.mark.parametrize("preset", ["tiny", "small", "modern", "paper"])
 def test_presets_are_valid_and_survive_a_run_folder(preset, tmp_path):
     ensemble = open_ensemble(preset)
     assert [ensemble.society(name).name for name in ensemble.config.societies] == list(
