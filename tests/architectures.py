@@ -52,6 +52,7 @@ TEXT = {
     | {"first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 8}
     | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
     "phi3": STACK | {"original_max_position_embeddings": ROPE_LIMIT, "rope_parameters": LONGROPE},
+    "phimoe": LLM | {"num_local_experts": 4, "router_jitter_noise": 0.5, "input_jitter_noise": 0.1},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "jamba": LLM
     | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},

@@ -97,9 +97,7 @@ class LocalAgent:
         self.base.use(self._adapter)
         # torch counts every change that is made to a tensor in place.
         self.prefixes.use_weights(sum(parameter._version for parameter in self._trained))
-        # No dropout is left, so train mode only switches gradient checkpointing on.
-        if self.family.model.training != training:
-            self.family.model.train(training)
+        self.family.set_training(training)
 
     def _plan(self, call: Call) -> Plan:
         named = replace(call, member=call.member or self.name)

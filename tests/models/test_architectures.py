@@ -33,6 +33,7 @@ PREFIXES_KEPT = {
     "gemma3_text",
     "gpt_oss",
     "phi3",
+    "phimoe",
     "llava",
     "idefics3",
 }

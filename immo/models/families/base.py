@@ -142,6 +142,13 @@ class Family:
 
     # The forward pass
 
+    def set_training(self, training: bool) -> None:
+        """No dropout is left and expert routers add no noise, so this only switches checkpointing."""
+        if self.model.training != training:
+            for module in self.model.train(training).modules():
+                if training and any("jitter" in name for name in vars(module)):
+                    module.training = False
+
     def embed(self, ids_BT: Tensor, features: Sequence[Tensor | None]) -> Tensor:
         """Each row's features replace its first image placeholders. Later ones can only be sampled text."""
         table = self.language_model.get_input_embeddings()
