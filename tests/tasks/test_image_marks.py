@@ -157,8 +157,7 @@ def test_scienceqas_choice_pictures_are_shown_only_when_asked_for(tmp_path):
     assert shades(pictured[0]) == [11, 1, 3]
     assert pictured[0].problem.hint.splitlines() == [
         "A map.",
-        '<image 2> goes with the choice "north".',
-        '<image 3> goes with the choice "east".',
+        "Pictures of the choices, in any order: <image 2> <image 3>",
     ]
     assert [(e.groups, e.answer) for e in pictured] == [(e.groups, e.answer) for e in plain]
     assert pictured[1:3] == plain[1:3]

@@ -75,12 +75,11 @@ def _official(file: Path, images: Path, split: str, choice_images: bool) -> Read
 
 
 def _with_choice_images(problem: Problem, folder: Path) -> Problem:
-    """No record mentions these files. The hint ties each to its choice, whose text stays as it is scored."""
-    images, lines = list(problem.images), [problem.hint]
-    for index, choice in enumerate(problem.choices):
-        if (file := folder / f"choice_{index}.png").is_file():
-            images.append(ImageRef(str(file)))
-            lines.append(f'{image_mark(len(images))} goes with the choice "{choice}".')
+    """No record mentions these files, and their numbers do not follow the order of the choices."""
+    files = (folder / f"choice_{index}.png" for index in range(len(problem.choices)))
+    images = [*problem.images, *(ImageRef(str(file)) for file in files if file.is_file())]
+    marks = " ".join(image_mark(n) for n in range(len(problem.images) + 1, len(images) + 1))
+    lines = [problem.hint, marks and f"Pictures of the choices, in any order: {marks}"]
     return Problem(problem.question, problem.choices, "\n".join(filter(None, lines)), images=images)
 
 
