@@ -1,16 +1,19 @@
 """What a plain function's signature says about the tool that it is, and running it within limits."""
 
+import asyncio
 import functools
 import inspect
 import json
+import threading
+import time
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import anyio
-from anyio.from_thread import start_blocking_portal
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
@@ -120,31 +123,52 @@ class ToolRunner:
     limits: ToolLimits
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        threads = anyio.CapacityLimiter(len(calls))
-        with start_blocking_portal() as portal:
-            started = [portal.start_task_soon(self._result, call, threads) for call in calls]
-            return [future.result() for future in started]
+        deadline = time.monotonic() + self.limits.timeout
+        started = [self._start(call, deadline) for call in calls]
+        wait(started, self.limits.timeout)
+        return [self._result(future) for future in started]
 
-    async def _result(self, call: Call, threads: anyio.CapacityLimiter) -> Reply | Exception:
+    def _start(self, call: Call, deadline: float) -> Future[Reply]:
+        """In a daemon thread, so that a tool that never returns holds up neither the batch nor the exit."""
+        future: Future[Reply] = Future()
         try:
-            with anyio.move_on_after(self.limits.timeout):
-                return self._reply(await self._run(call, threads), len(call.images))
-            cause = f"no result within {self.limits.timeout:g} seconds."
-        except UserError as error:  # Such as an unreadable picture, which is not the member's mistake.
-            return error
+            work = self._bound(call)
         except Exception as error:
-            cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        return Reply(ERROR + " ".join(cause.split())[:_LONGEST_ERROR])
+            future.set_exception(error)
+            return future
+        loop = _tool_loop()
 
-    async def _run(self, call: Call, threads: anyio.CapacityLimiter) -> Any:
+        def run() -> None:
+            try:
+                result = work()
+                if inspect.isawaitable(result):
+                    result = asyncio.run_coroutine_threadsafe(_awaited(result, deadline), loop).result()
+                future.set_result(self._reply(result, len(call.images)))
+            except BaseException as error:  # Such as SystemExit, from a tool that wraps a command line.
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def _bound(self, call: Call) -> Callable[[], Any]:
         schemas = [tool.schema for tool in self.tools]
         asked = find_call(call.messages[-1].text, schemas)
         assert asked
         read_arguments(asked, schemas)  # Refuses an unknown name.
         tool = next(tool for tool in self.tools if tool.schema.name == asked.name)
-        work = tool.bound(asked, call.messages[-1].images or call.images)
-        result = await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=threads)
-        return await result if inspect.isawaitable(result) else result
+        return tool.bound(asked, call.messages[-1].images or call.images)
+
+    def _result(self, future: Future[Reply]) -> Reply | Exception:
+        error = future.exception() if future.done() else _Late()
+        if error is None:
+            return future.result()
+        if isinstance(error, UserError):  # Such as an unreadable picture, which is not the member's mistake.
+            return error
+        if isinstance(error, _Late):
+            cause = f"no result within {self.limits.timeout:g} seconds."
+        else:
+            cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        return Reply(ERROR + " ".join(cause.split())[:_LONGEST_ERROR])
 
     def _reply(self, result: Any, pictures: int) -> Reply:
         if isinstance(result, ImageRef | Image.Image):
@@ -154,3 +178,31 @@ class ToolRunner:
         text = json.dumps(result, ensure_ascii=False, default=str) if is_json else str(result)
         limit = self.limits.max_characters
         return Reply(text[:limit] + " [cut]" * (len(text) > limit), cut_off=len(text) > limit)
+
+
+class _Late(Exception):
+    """A call has run out of time."""
+
+
+async def _awaited(result: Awaitable[Any], deadline: float) -> Any:
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()) as limit:
+            return await result
+    except TimeoutError:
+        if limit.expired():
+            raise _Late from None
+        raise
+
+
+@functools.cache
+def _tool_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a tool's client or semaphore stays bound to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of a task.
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import sys
 import threading
 
 import pytest
@@ -123,13 +124,54 @@ def test_time_is_bounded_for_both_kinds_of_function():
         """Never returns."""
         await asyncio.Event().wait()
 
+    async def hand_over() -> str:
+        """Never returns."""
+        await asyncio.to_thread(released.wait)
+
+    async def block_the_loop() -> str:
+        """Never returns."""
+        released.wait()
+
     try:
-        for call in ("block()", "wait()"):
-            assert (
-                result_of(call, tools=[block, wait], timeout=0.05) == "Error: no result within 0.05 seconds."
-            )
+        for tool in (wait, hand_over, block_the_loop, block):
+            result = result_of(f"{tool.__name__}()", tools=[tool], timeout=0.05)
+            assert result == "Error: no result within 0.05 seconds."
+        assert result_of("calculator(1 + 1)") == "2"
     finally:
         released.set()
+
+
+def test_an_async_tool_keeps_its_client_from_one_call_to_the_next():
+    lock = asyncio.Lock()
+
+    async def request():
+        async with lock:
+            await asyncio.sleep(0)
+
+    async def fetch() -> str:
+        """Two requests that contend for a lock, which binds it to the loop."""
+        await asyncio.gather(request(), request())
+        return "fetched"
+
+    assert [result_of("fetch()", tools=[fetch]) for _ in range(2)] == ["fetched"] * 2
+
+
+def test_a_tool_that_exits_or_is_cancelled_does_not_end_the_run():
+    def leave() -> str:
+        """Exits, as argparse does."""
+        sys.exit(2)
+
+    async def leave_later() -> str:
+        """Exits."""
+        sys.exit(2)
+
+    async def give_up() -> str:
+        """Awaits something that was cancelled."""
+        raise asyncio.CancelledError
+
+    for tool, cause in ((leave, "SystemExit"), (leave_later, "SystemExit"), (give_up, "CancelledError")):
+        assert result_of(f"{tool.__name__}()", tools=[tool]).startswith(f"Error: {cause}")
+    assert result_of("look_up(cat)") == '{"legs": 4}'
 
 
 def test_output_and_calls_are_bounded():
