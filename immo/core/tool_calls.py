@@ -165,5 +165,8 @@ def _literals(text: str, parameters: Sequence[str]) -> dict[str, Any] | None:
             call = ast.parse(f"f({text})", mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
             given = dict(zip(parameters[: len(call.args)], map(value, call.args), strict=True))
-            return given | {str(keyword.arg): value(keyword.value) for keyword in call.keywords}
+            given |= {str(keyword.arg): value(keyword.value) for keyword in call.keywords}
+            # Chat templates write the arguments as JSON, which has no `...`, set or bytes.
+            json.dumps(given, ensure_ascii=False, allow_nan=False).encode()
+            return given
     return None

@@ -10,7 +10,7 @@ import immo
 from immo import ImageRef, Problem, Tools, UserError, calculator, image_from, zoom
 from immo.agents.scripted import ScriptedAgent
 from immo.core.images import open_image
-from immo.core.tool_calls import as_plain
+from immo.core.tool_calls import as_chat, as_plain
 from immo.runs.transcripts import episode_from_json, episode_to_json
 from immo.runtime import Job, Runtime, Society, Tool, ToolLimits
 from immo.societies.monologue import monologue
@@ -107,6 +107,14 @@ def test_a_bad_call_comes_back_as_a_short_error(call, cause, tmp_path, monkeypat
     result = result_of(call)
     assert result.startswith("Error: ") and cause in result and len(result) < 210
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("call", ["repeat(...)", "repeat({1, 2})", "repeat(b'a')", r"repeat('\ud83d')"])
+def test_arguments_that_json_lacks_never_reach_a_chat_template(call):
+    episode, agent = run([call, "done"])
+    assert "cannot be read" in episode.turns[1].text
+    chat = as_chat(agent.calls[-1].messages, agent.calls[-1].tools)
+    assert chat[1] == {"role": "assistant", "content": call}
 
 
 def test_a_reply_that_only_looks_like_a_call_is_the_reply():
