@@ -9,6 +9,9 @@ from typing import Any, Literal, Protocol
 
 Choose = Literal["constrained", "likelihood", "free"]
 IMAGE_MARK = re.compile(r"<image ([1-9][0-9]{0,2})>")
+ACT = "act"
+"""The kind of a turn in which a member may call a tool."""
+_TOOL_CALL_TOKENS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +154,10 @@ class Call:
         if not any(message.images for message in self.messages):
             return (self.image,) if self.image else ()
         return tuple(part for parts in self.parts for part in parts if not isinstance(part, str))
+
+    def token_limit(self, members_own: int) -> int:
+        """The longest reply. A member with short replies still has room for a tool call."""
+        return self.max_tokens or max(members_own, _TOOL_CALL_TOKENS if self.kind == ACT else 0)
 
     def end_of(self, text: str) -> int | None:
         """Where a reply ends: just after the first stop string that follows some text."""

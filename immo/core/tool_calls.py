@@ -15,8 +15,6 @@ from typing import Any
 
 from immo.core.episode import Call, Message, ToolSchema
 
-ACT = "act"
-"""The kind of a turn in which a member may call a tool."""
 RESULT = "tool"
 """The kind of a tool's own turn."""
 ERROR = "Error: "

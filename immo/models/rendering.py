@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from immo.config.members import MemberSettings
-from immo.core.episode import Call, ImageRef, Tokens, Turn
-from immo.core.tool_calls import ACT, as_plain
+from immo.core.episode import ACT, Call, ImageRef, Tokens, Turn
+from immo.core.tool_calls import as_plain
 from immo.core.trimming import droppable, without_oldest
 from immo.models.base import Base
 from immo.models.chat import BREAK
@@ -54,7 +54,7 @@ class Renderer:
             call = as_plain(call)
         limit = self._settings.max_prompt_tokens
         if context := self._family.context_length:
-            reply_tokens = (call.max_tokens or self._settings.max_new_tokens) + self.thought_budget
+            reply_tokens = call.token_limit(self._settings.max_new_tokens) + self.thought_budget
             limit = min(limit, context - min(reply_tokens, context // 2))
         whole = self._render(call, trimmed=False)
         if len(whole.ids) <= limit:

@@ -40,7 +40,7 @@ class Draft:
 
     def __init__(self, call: Call, base: Base, renderer: Renderer, settings: MemberSettings) -> None:
         self._call, self._family, self._renderer = call, base.family, renderer
-        self._max_tokens = call.max_tokens or settings.max_new_tokens
+        self._max_tokens = call.token_limit(settings.max_new_tokens)
         self._prompt: Prompt = renderer.prompt(call)
         self._context = Context(self._prompt.ids, base.checked(self._prompt.images), self._prompt.text)
         self._free = not call.choices or call.choose == "free"

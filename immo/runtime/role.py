@@ -5,12 +5,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from immo.core.episode import IMAGE_MARK, Call, ImageRef, Message, Problem, Reply, image_mark
-from immo.core.tool_calls import ACT, find_call
+from immo.core.episode import ACT, IMAGE_MARK, Call, ImageRef, Message, Problem, Reply, image_mark
+from immo.core.tool_calls import find_call
 from immo.runtime.tool import Tool
 from immo.utils.errors import UserError
 
-_ACT_TOKENS = 256
 _NOW_REPLY = "Now give your reply."
 
 
@@ -153,13 +152,13 @@ class Role:
 
         picture: what the tools are given: one, or a list.
         sees: the member is shown it too, or the last picture that a tool made, as in `ToolUse.images`.
-        max_tokens: the longest call.
+        max_tokens: the longest call. Default: the member's `max_new_tokens`, but at least 256.
         """
         given = current = self._pictures(picture)
         role, messages, made = self._for_pictures(len(given)), list(prompt), None
         while self._context.may_call_tools():
             shown = current if sees else ()
-            reply = await role(messages, kind=ACT, images=shown, max_tokens=max_tokens or _ACT_TOKENS)
+            reply = await role(messages, kind=ACT, images=shown, max_tokens=max_tokens)
             call = find_call(reply, [tool.schema for tool in self._tools])
             messages.append(Message("assistant", reply[: call.end] if call else reply))
             if not call:

@@ -188,6 +188,12 @@ def test_output_and_calls_are_bounded():
     assert [turn.call.kind for turn in episode.turns] == ["act", "tool"] * 3 + ["say"]
 
 
+def test_a_reply_among_tools_may_be_as_long_as_the_members_own_limit():
+    _, agent = run(["Ready.", "a"], choices=("a", "b"))
+    act, answer = agent.calls
+    assert (act.token_limit(16), act.token_limit(4096), answer.token_limit(16)) == (256, 4096, 16)
+
+
 def test_roles_that_act_at_once_share_the_limit():
     async def crowd(problem, reasoner):
         return str(await asyncio.gather(*((reasoner / n)("Go.", tools=[calculator]) for n in range(5))))

@@ -12,10 +12,10 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from immo.config.endpoint import EndpointSettings
-from immo.core.episode import Call, ImageRef, Reply
+from immo.core.episode import ACT, Call, ImageRef, Reply
 from immo.core.images import open_image
 from immo.core.thoughts import split_thought
-from immo.core.tool_calls import ACT, as_chat, as_functions
+from immo.core.tool_calls import as_chat, as_functions
 from immo.core.trimming import droppable, without_oldest
 
 _LONGEST_SIDE = 2048
@@ -109,7 +109,7 @@ def request_body(
     body: dict[str, Any] = {
         "model": model,
         "messages": messages,
-        "max_tokens": max(call.max_tokens or max_new_tokens, longest_choice),
+        "max_tokens": max(call.token_limit(max_new_tokens), longest_choice),
         "temperature": call.temperature,
         "seed": call.seed % 2**31,  # Several servers hold it in 32 bits.
     }
