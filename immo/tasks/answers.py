@@ -11,13 +11,14 @@ from immo.tasks.final_text import final_formulas, final_texts, normalise
 from immo.tasks.maths import is_formula, same_formula
 from immo.tasks.parser import parse_choice
 from immo.tasks.quantities import read_quantity, same_quantity
-from immo.tasks.statements import MAX_REPLY_CHARACTERS, tidy
+from immo.tasks.statements import ANNOUNCEMENT, MAX_REPLY_CHARACTERS, tidy
 
 __all__ = ["Verdict", "judge", "normalise"]
 
 _YES_OR_NO = (("yes", "no"), ("true", "false"))
 # A reply that also gives a letter and is unparsed has named two choices.
 _LETTER = re.compile(r"\b[A-H](?:[.):,]|\s*$| or )|\bor [A-H]\b", re.MULTILINE)
+_LABELLED = re.compile(r"[\s*(]*[A-H][*.):]+ (?P<value>[^\s=]+(?: [a-z]+)?)\.?$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,8 @@ def _judge_choice(example: Example, reply: str) -> Verdict:
     choice = parse_choice(reply, choices)
     if choice is None:
         choice = _choice_by_value(example, reply)
+    elif _labels_another(example, reply, choice):
+        return Verdict()
     if choice is None:
         return Verdict()
     by_text = example.answer_index is None
@@ -83,6 +86,14 @@ def _choice_by_value(example: Example, reply: str) -> int | None:
         return None
     named = [index for index, value in enumerate(values) if value and same_quantity(value, stated.quantity)]
     return named[0] if len(named) == 1 else None
+
+
+def _labels_another(example: Example, reply: str, choice: int) -> bool:
+    """Whether the answer is a letter with another choice's value, as "C. 45" is where B is "45 cm"."""
+    choices, said = example.problem.choices, ANNOUNCEMENT.split(tidy(reply))[-1]
+    labelled = _LABELLED.match(said) if reply.strip() not in choices else None
+    named = _choice_by_value(example, labelled["value"]) if labelled else None
+    return named is not None and choices[named] != choices[choice]
 
 
 def _judge_open(example: Example, key: str | None, reply: str) -> Verdict:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from immo.tasks.quantities import Quantity, find_quantities, plain
 from immo.tasks.statements import CONCLUSION, HEDGE, Statement, announced, opening, sentences
@@ -12,12 +13,13 @@ _BOUND_BEFORE = re.compile(
     rf"(?:[\d)%] ?{_OPERATOR} ?\(?|\d[.,]|\d,? (?:and|to|x) |\d, "
     r"|[a-z][-+*/^_]|\b[a-z] [-+*/] |[\^\u221a\u00b1{]"
     r"|[<>\u2264\u2265\u2260] ?|\\[a-z]+ ?|[a-z]\("
-    r"|(?:\b(?:or|nor|not|than|at least|at most|up to|over|under|between|root of|half of)|n't) )$"
+    r"|(?:\b(?:or|nor|not|than|at least|at most|up to|over|under|above|below|between"
+    r"|except|anything but|twice|root of|half of)|n't) )$"
 )
 _BOUND_AFTER = re.compile(
     rf"[a-z\d^!+\u03c0\u221a]|[.,:]\d|,? ?(?:{_OPERATOR}|x|and|to|plus|minus|times|,) ?[-$(]?\d"
     r"| ?[-+*/] ?[a-z]\b"
-    r"|\(| ?[\\?<>\u2264\u2265\u03c0\u221a]| [b-z]\b| [ap]\.? ?m\b"
+    r"|\(| ?[\\?<>\u2264\u2265\u03c0\u221a]| [b-z]\b(?!-[a-z]{2})| [ap]\.? ?m\b"
     r"|(?: [a-z]+)?,? \(?or (?:[-$]?\d|more|less|fewer|so\b|maybe|perhaps)|,? \(?or\b"
     r"| (?:squared|cubed|factorial|pi|and a half|is (?:not|wrong|incorrect)|isn't"
     r"|half|halves|(?:third|quarter|fourth|fifth|sixth|eighth|tenth)s?(?! [a-z])|trillion)\b"
@@ -26,6 +28,7 @@ _DOUBT = re.compile(r"\b(?:not|never|cannot|unsure|whether|either|if|wrong|incor
 _ONE_AS_A_NUMBER = re.compile(r"(?:^|\b(?:is|are|was|has|only|just|exactly) )$")
 _ASIDE = re.compile(r" \((?=[^()]*\d)[^()]*[a-z+*=][^()]*\)")
 _LIST_MARK = re.compile(r"^(?:\d{1,2}[.)]|[*\u2022]) (?=\S)", re.MULTILINE)
+_BETWEEN_ITEMS = re.compile(r"[ ;|(]+")
 _LABEL = re.compile(r"(?:a|ans|result|total): ?")
 _ASSIGNED = re.compile(r"\b([a-z]) ?= ?-?[\d.]+(?:[,;]| and) .*\b\1 ?=")
 _OR = re.compile(r"\bor\b")
@@ -106,6 +109,13 @@ class _Reader:
         found = _numbers(text)
         own = [quantity for quantity in found if quantity.value not in self.given] or found
         if len({_share(quantity) for quantity in own}) != 1:
+            return None
+        if any(
+            _share(a) != _share(b)
+            and _BETWEEN_ITEMS.fullmatch(text, a.end, b.start)
+            and (a in own or b in own)
+            for a, b in pairwise(found)
+        ):
             return None
         first, last = own[0], own[-1]
         if len(own) > 1 and re.search(_OPERATOR, text[first.end : last.start]):

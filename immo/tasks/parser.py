@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from immo.core.thoughts import split_thought
-from immo.tasks.statements import ANNOUNCEMENT, CONCLUSION, HEDGE, MAX_REPLY_CHARACTERS
+from immo.tasks.statements import ANNOUNCEMENT, CONCLUSION, HEDGE, MAX_REPLY_CHARACTERS, RETRACTION
 
 _NEARBY = 200
 
@@ -28,7 +28,7 @@ _LABEL = _pattern(
 )
 _LABEL_IN_PROSE = re.compile(
     r"(?<!\w)[(\[][A-Za-z][)\]]|\*\*[A-Z]\*\*|\b(?:[Oo]ption|[Cc]hoice) [A-Z]\b"
-    r"|(?:\b(?:is|be|choose|pick|select|say|think|with|probably|or|and)|'s) "
+    r"|(?:\b(?:is|be|choose|pick|select|say|think|meant?|with|probably|or|and)|'s) "
     r"(?P<bare>[A-Z])(?=[.,!)]|$| or | because )"
 )
 _AFTER_LABEL = re.compile(r"[ *_)\].:,\u2013\u2014-]{0,8}")
@@ -132,6 +132,8 @@ class _Reader:
                 ahead = _SENTENCE_END.split(text[at : at + _NEARBY], maxsplit=1)[0]
                 if clause[0].lower() == "or" or HEDGE.search(ahead):
                     named |= self._mentions(ahead)
+                elif retraction := RETRACTION.match(ahead):
+                    named |= self._mentions(ahead[retraction.end() :])
                 elif starts_sentence and not _OFFER.search(ahead):
                     # It explains the choice, and may well name the others.
                     at = _sentence_end(text, at)

@@ -24,19 +24,26 @@ ANNOUNCEMENT = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 HEDGE = re.compile(
-    r"\b(?:maybe|perhaps|possibly|alternatively|might|(?:could|may) (?:also )?be|can also be)\b",
+    r"\b(?:maybe|perhaps|possibly|alternatively|might|(?:could|may) (?:also )?be|can also be"
+    r"|is also (?:possible|valid|correct|right))\b",
     re.IGNORECASE,
 )
-CONCLUSION = re.compile(r"\W{0,3}(?:so|therefore|thus|hence|in (?:conclusion|total|all))\b", re.IGNORECASE)
+RETRACTION = re.compile(
+    r"\W{0,3}(?:(?:wait|actually|sorry|oops|correction|on second thoughts?|I meant?)\b|no[,.!])",
+    re.IGNORECASE,
+)
+CONCLUSION = re.compile(
+    r"\W{0,3}(?:so|therefore|thus|hence|th(?:is|at) means|in (?:conclusion|total|all))\b", re.IGNORECASE
+)
 
 # A full stop after an initial or a title ends nothing.
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:Mr|Ms|Dr|St|Mt|vs)\.)(?<!\bMrs\.) +(?![-+*/=])|\n|(?<=\u3002)"
 )
-_SECOND_THOUGHT = re.compile(r"\W{0,3}(?:(?:or|not sure|wait|actually)\b|no[,.!])", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(rf"\W{{0,3}}(?:or|not sure)\b|{RETRACTION.pattern}", re.IGNORECASE)
 _ALTERNATIVE_BEFORE = re.compile(r"\b(?:or|not)\b[ $*\\(\[]{0,8}$|n't[ $*\\(\[]{1,8}$", re.IGNORECASE)
 _ALTERNATIVE_AFTER = re.compile(r"[ $*\\)\],(]{0,8}(?:or\b|\?|is (?:not|wrong|incorrect))", re.IGNORECASE)
-_REASON = re.compile(r",? \(?(?:because|since)\b|, (?:as|which|not|so)\b", re.IGNORECASE)
+_REASON = re.compile(r",? \(?(?:because|since)\b|, (?:as(?! well)|which|not|so)\b", re.IGNORECASE)
 _LEAD_IN = re.compile(r"\A[*_:]{0,4}\s*(?:\$\$\n|\\\[\n)?")
 # All that stands between two marks of one statement, as in "Answer: The final answer is".
 _FILLER = re.compile(r"(?:[\s*_:,$\\(\[]|\b(?:so|the|my|final|correct|right)\b){0,40}", re.IGNORECASE)

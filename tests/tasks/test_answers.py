@@ -44,7 +44,8 @@ def test_a_number_is_found_however_it_is_given():
         *[r"The answer is the sum of 20 and 4, which is \boxed{24}.", "The answer is 24. Final answer: 24.0"],
         *["The answer is 24. It comes from 6 rows of 4.", "The answer is: **24**", "Answer:\n24"],
         *["She has 6 rows, so she has 24.", "<answer>The answer is 24.</answer>", "24.\nNo other row has 5."],
-        *["Answer: Let us add 20 and 4.\nThe answer is 24."],
+        *["Answer: Let us add 20 and 4.\nThe answer is 24.", "The answer is 24 T-shirts."],
+        *["Tom has 6 boxes.\nEach holds 4.\nThat means he has 24.", "24. Sorry for the delay."],
     ]
     assert not misjudged("24", right, ["25", "-24", "2.4", "240", "The answer is 23.\n20 + 4 = 24", ""])
 
@@ -83,6 +84,9 @@ def test_hedges_lists_bounds_and_denials_earn_nothing():
             "24, 24, 25",
         ],
         *["The answer is 24, but it might be 25.", "24. No, 25.", r"The answer is 23. \boxed{24}"],
+        *["The answer is 24. Correction: 25.", "24. Sorry, I meant 25.", "24. On second thought, it is 25."],
+        *["The answer is 24 (25 is also possible)", "The answer is 24. However, 25 is also valid."],
+        *["24, as well as 25", "above 24", "below 24", "twice 24", "anything but 24", "All except 24"],
     ]
     assert not misjudged("24", [], wrong)
 
@@ -117,8 +121,21 @@ def test_what_a_reply_repeats_from_the_question_is_not_its_answer():
     question = "How many of the 30 members did not plant 2 seeds?"
     right = ["24 of the 30 members did not plant 2 seeds."]
     wrong = ["24 or 30", "30 or 24", "2, 24, 30", "24 - 2", "30 - 24", "It is not 24."]
+    wrong += ["24 30", "The answer is 30; 24", "2 | 24", "24 (30)"]
     assert not misjudged("24", right, wrong, question=question)
     assert not misjudged("30", ["30"], right, question=question)
+
+
+def test_a_choice_that_is_taken_back_earns_nothing():
+    right = ["B. Sorry for the delay.", "B. No other is a mammal.", "B. No, it is not a newt."]
+    wrong = ["B. Sorry, I meant C.", "The answer is B. Correction: C.", "The answer is B. No, it is C."]
+    assert not misjudged("otter", right, wrong, choices=ANIMALS)
+
+
+def test_a_letter_with_another_choices_value_earns_nothing():
+    right = ["The answer is C. 60", "C: 60 degrees", "C. 45 + 15 = 60", "Angle A: 30 degrees\nAnswer: C"]
+    wrong = ["The answer is C. 45", "The answer is C: 45 degrees.", "(C) 30"]
+    assert not misjudged("60\u00b0", right, wrong, choices=("30\u00b0", "45\u00b0", "60\u00b0"))
 
 
 def test_yes_and_no_may_be_explained():
