@@ -114,6 +114,14 @@ class Draft:
             return [replace(self._row(len(ids)), temperature=0.0, forced=ids) for ids in options]
         return [replace(self._row(max(map(len, options))), options=options)]
 
+    def _split_at_closing(self, ids: list[int]) -> tuple[str, str]:
+        """A model may close a thought that it never opened, or think on after its budget closed one."""
+        renderer, tags = self._renderer, self._renderer.tags
+        if not tags or tags.closing not in (spelt := renderer.spelt(ids)):
+            return "", renderer.text(ids)
+        thought, _, after = spelt.rpartition(tags.closing)
+        return thought.strip().removeprefix(tags.opening).strip(), renderer.text(renderer.encode(after))
+
     def _reply(self, rows: list[Row], thought: str) -> Reply:
         call, written, row = self._call, self._written, _likeliest(rows)
         confidence, cut_off = math.exp(sum(row.logprobs)), False
@@ -123,7 +131,8 @@ class Draft:
         elif row.options:
             text = call.choices[row.options.index(tuple(row.ids))]
         else:
-            text = self._renderer.text(row.ids)
+            unopened, text = self._split_at_closing(row.ids)
+            thought = f"{thought}\n{unopened}".strip()
             text, cut_off = text[: call.end_of(text)].strip(), not row.is_complete(row.ids)
         written.add(row)
         allowed = tuple(written.allowed) if any(written.allowed) else ()

@@ -71,6 +71,15 @@ def test_a_model_may_open_and_close_a_thought_itself(choose, tmp_path):
     assert choose == "free" or reply.text in CHOICES
 
 
+@pytest.mark.parametrize("specials", [("<think>", "</think>"), ()])
+def test_what_comes_before_a_lone_closing_tag_is_a_thought(specials, tmp_path):
+    agent = thinker(tmp_path, SWITCH, specials=specials, max_new_tokens=20)
+    make_it_say(agent, "\nwhat</think>red</s>")
+    [reply] = agent.respond([tiny.call("here")])
+    assert (reply.thought, reply.text) == ("what", "red")
+    assert said(agent, reply.tokens.reply_ids) == "what</think>red</s>"
+
+
 def test_a_stop_string_ends_the_reply_and_not_the_thought(tmp_path):
     agent = thinker(tmp_path, OPEN.replace("<think>{{ '\\n' }}", "<think>"))
     make_it_say(agent, "<think>what?</think>\nred?")
