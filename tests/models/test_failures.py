@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoConfig
 from transformers.utils import is_torchvision_available
 
 from immo.agents.local import LocalAgent
@@ -49,6 +50,12 @@ def test_a_folder_that_cannot_load_gets_its_cause_and_no_advice_about_the_hub(ca
     raised = refusal(tmp_path / "model")
     raised.match(cause)
     assert "access to huggingface.co" not in str(raised.value)
+
+
+@pytest.mark.parametrize("model_type", ["xlm", "xlnet", "bert"])
+def test_a_model_that_fills_in_masks_is_refused(model_type, tmp_path):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    refusal(tmp_path).match(f"{model_type} fill in masked words")
 
 
 def test_a_hub_name_that_cannot_be_reached_gets_advice_about_the_hub(monkeypatch):

@@ -31,7 +31,18 @@ def family_of(config: Any) -> type[Family]:
             f"Text models of type {config.model_type}, with an encoder and a decoder, cannot run locally. "
             "Use a causal language model, or serve this one and give the member an `endpoint`."
         )
+    if _fills_in_masks(config):
+        raise UserError(
+            f"Models of type {config.model_type} fill in masked words, and do not write from left to right. "
+            "Name a causal language model."
+        )
     return Family
+
+
+def _fills_in_masks(config: Any) -> bool:
+    """AutoModelForCausalLM loads these too, but their scores would not be those of what they sampled."""
+    masked = type(config) in hf.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return masked or config.model_type == "xlnet"
 
 
 def _sees_images(config: Any) -> bool:
