@@ -1,6 +1,6 @@
 """A member whose weights are in this process: it samples, scores and trains."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,8 +72,9 @@ class LocalAgent:
         self._activate(training=torch.is_grad_enabled())
         return score(self.base, self._renderer, turns)
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        self._ensure_adapter()
+    def trainable(self, checkpointed: Iterable[str] = ()) -> dict[str, nn.Parameter]:
+        """checkpointed: when training resumes, the names that these parameters were saved by."""
+        self._ensure_adapter(checkpointed=checkpointed)
         if self._adapter:
             return self.base.adapter_parameters(self._adapter)
         return {name: value for name, value in self.family.model.named_parameters() if value.requires_grad}
@@ -86,10 +87,10 @@ class LocalAgent:
             self.family.model.save_pretrained(folder)
             self.family.processor.save_pretrained(folder)
 
-    def _ensure_adapter(self, weights: Path | None = None) -> None:
+    def _ensure_adapter(self, weights: Path | None = None, checkpointed: Iterable[str] = ()) -> None:
         if self.settings.lora and not self._adapter:
             self._adapter = self.base.add_adapter(
-                self.settings.lora, derive_seed(self._seed, self.name), weights
+                self.settings.lora, derive_seed(self._seed, self.name), weights, checkpointed
             )
             self._trained = list(self.base.adapter_parameters(self._adapter).values())
 

@@ -1,6 +1,6 @@
 """Loaded weights, shared by every LoRA member that names them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -61,14 +61,19 @@ class Base:
             return tuple(HashedImage(image_digest(image), image) for image in images)
         return tuple(map(self.features.check, images))
 
-    def add_adapter(self, lora: LoraSettings, seed: int, weights: Path | None) -> str:
+    def add_adapter(
+        self, lora: LoraSettings, seed: int, weights: Path | None, checkpointed: Iterable[str] = ()
+    ) -> str:
+        """checkpointed: the names of the tensors that will be restored into it."""
         layers, label = self.family.layers, self.family.settings.label
+        trained = _read_adapter(weights) if weights else {}
         if self.start:
             config = self.start.config()
         else:
-            if not weights:  # An earlier version let a name that matched nothing pass.
+            # A stored adapter keeps its layers: immo 0.1.0 matched `lora.targets` by other rules.
+            if not (targets := layers.adapted_by(trained or checkpointed)):
                 layers.check_targets(lora.targets, label)
-            targets = layers.lora_targets(lora.targets)
+                targets = layers.lora_targets(lora.targets)
             config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         name = f"member_{len(self._adapted.peft_config) if self._adapted else 0}_"
         try:
@@ -80,7 +85,7 @@ class Base:
             if ".lora_" in path:
                 parameter.data = parameter.data.float()
         if weights:
-            self._load_adapter(name, weights)
+            self._load_adapter(name, trained, weights)
         elif self.start:
             with explaining_load_errors(self.start.source):
                 stored = peft.load_peft_weights(self.start.source, "cpu")
@@ -119,11 +124,7 @@ class Base:
                 if self.family.settings.gradient_checkpointing:
                     self.family.model.disable_input_require_grads()
 
-    def _load_adapter(self, adapter: str, folder: Path) -> None:
-        try:
-            stored = load_file(folder / _ADAPTER_FILE)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read the adapter in {folder}: {error}") from error
+    def _load_adapter(self, adapter: str, stored: dict[str, torch.Tensor], folder: Path) -> None:
         if not self.start:  # immo 0.1.0 took Gemma 3 for a text model, and left unused updates in its tower.
             is_vision = self.family.layers.is_vision
             stored = {name: t for name, t in stored.items() if not is_vision(name.removeprefix(_PEFT_PREFIX))}
@@ -136,3 +137,10 @@ class Base:
         else:
             self._adapted.base_model.disable_adapter_layers()
         self._active = adapter
+
+
+def _read_adapter(folder: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(folder / _ADAPTER_FILE)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read the adapter in {folder}: {error}") from error

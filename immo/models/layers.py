@@ -1,6 +1,6 @@
 """Which of a model's layers see images, and which can take an adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -38,6 +38,11 @@ class Layers:
         if names:
             return self._named(names)
         return self._named(_QUERY_AND_VALUE) or self._named(_STATE_SPACE_INPUT) or self.linear
+
+    def adapted_by(self, tensors: Iterable[str]) -> list[str]:
+        """The layers that an adapter is on, from the names of its tensors."""
+        adapted = {layout_free(name.partition(".lora_")[0]) for name in tensors}
+        return [path for path in self.linear if layout_free(path) in adapted]
 
     def check_targets(self, names: Sequence[str] | None, label: str) -> None:
         if unmatched := [name for name in names or () if not self._named([name])]:

@@ -1,7 +1,7 @@
 """A member in training: its optimizer, its value head, and one step over micro-batches and ranks."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -39,13 +39,16 @@ def trainable_members(ensemble: Ensemble, wanted: Sequence[str] | None, speakers
 
 
 class Learner:
-    def __init__(self, ensemble: Ensemble, name: str, settings: UpdateSettings) -> None:
+    def __init__(
+        self, ensemble: Ensemble, name: str, settings: UpdateSettings, checkpoint: Iterable[str] = ()
+    ) -> None:
         agent = ensemble[name]
         assert isinstance(agent, LocalAgent)
         self.agent, self._settings = agent, settings
         self._micro_batch_tokens = settings.micro_batch_tokens
         self.learning_rate = for_member(settings.learning_rate, name)
-        self.parameters = agent.trainable()
+        own = (key.removeprefix(f"{name}/") for key in checkpoint if key.startswith(f"{name}/"))
+        self.parameters = agent.trainable(own)
         groups: list[dict[str, Any]] = [{"params": list(self.parameters.values()), "scale": 1.0}]
         if isinstance(settings, PpoSettings) and settings.advantage == "gae":
             width = agent.family.language_model.get_output_embeddings().in_features

@@ -19,8 +19,8 @@ class TrainingState:
     def __init__(self, stage: Stage, names: Sequence[str]) -> None:
         self._stage, self.checkpoints = stage, Checkpoints(stage)
         settings = stage.config.ppo if stage.name == "ppo" else stage.config.sft
-        self.learners = {name: Learner(stage.ensemble, name, settings) for name in names}
         self.position, tensors = self.checkpoints.latest() or ({}, {})
+        self.learners = {name: Learner(stage.ensemble, name, settings, tensors) for name in names}
         if tensors:
             self._restore(tensors)
         self._best = {

@@ -16,6 +16,7 @@ from immo.ensemble import Ensemble, Setup
 from immo.ensemble.identity import member_identity, model_differences
 from immo.export.members import write_member
 from immo.training.footprint import member_footprint
+from immo.training.learner import Learner
 from immo.utils.errors import UserError
 from tests import architectures, tiny
 from tests.models.test_architectures import NEW_TOKENS, assert_equals_generate
@@ -144,3 +145,22 @@ def test_a_lora_target_that_would_train_nothing_is_refused(model_type, targets, 
     architectures.save(model_type, tmp_path)
     with pytest.raises(UserError, match=message):
         LocalAgent("m", MemberSettings(model=str(tmp_path), lora={"targets": targets})).trainable()
+
+
+@pytest.mark.parametrize("idle", ["v_prog", "mlp.up_proj"])
+def test_weights_and_checkpoints_open_with_a_target_that_the_release_passed_over(idle, tmp_path):
+    architectures.save("llama", tmp_path / "base")
+
+    def config(*targets):
+        return Config(members={"m": {"model": str(tmp_path / "base"), "lora": {"targets": targets}}})
+
+    then, now = config("q_proj"), config("q_proj", idle)
+    trained = Learner(Ensemble(Setup(then)), "m", then.sft)
+    tiny.disturb(trained.agent)
+    trained.agent.save(tmp_path / "sft")
+
+    opened = Learner(Ensemble(Setup(now, {"m": tmp_path / "sft"})), "m", now.sft)
+    resumed = Learner(Ensemble(Setup(now)), "m", now.sft, trained.state())
+    resumed.restore(trained.state())
+    for learner in (opened, resumed):
+        torch.testing.assert_close(learner.weights(), trained.weights(), rtol=0, atol=0)
