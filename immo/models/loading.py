@@ -146,7 +146,11 @@ def _pretrained(
         files = (
             ("processor_config.json", "preprocessor_config.json") if family.sees_images else _TOKENIZER_FILES
         )
-        processor = load_processor(source if start and start.has(*files) else base, family.sees_images, trust)
+        origin = source if start and start.has(*files) else base
+        # immo 0.1.0 took Gemma 3 for a text model, and saved it without its processor.
+        if trained and family.sees_images and not any(Path(source, file).exists() for file in files):
+            origin = settings.model or origin
+        processor = load_processor(origin, family.sees_images, trust)
     with explaining_load_errors(base):
         loader = getattr(hf, family.loader)
         model, report = loader.from_pretrained(

@@ -164,3 +164,15 @@ def test_weights_and_checkpoints_open_with_a_target_that_the_release_passed_over
     resumed.restore(trained.state())
     for learner in (opened, resumed):
         torch.testing.assert_close(learner.weights(), trained.weights(), rtol=0, atol=0)
+
+
+def test_full_weights_that_were_saved_with_only_a_tokenizer_take_the_processor_of_their_origin(tmp_path):
+    processor = architectures.save("gemma3", tmp_path / "base")
+    as_text = architectures.loader("llama").from_pretrained(tmp_path / "base")
+    torch.nn.init.normal_(as_text.get_input_embeddings().weight, std=0.1)
+    as_text.save_pretrained(tmp_path / "sft")
+    processor.tokenizer.save_pretrained(tmp_path / "sft")
+    settings = MemberSettings(model=str(tmp_path / "base"), lora=None, max_new_tokens=1)
+    [reply] = LocalAgent("m", settings, tmp_path / "sft").respond([tiny.call("red")])
+    expected = as_text(torch.tensor([reply.tokens.prompt_ids])).logits[0, -1].log_softmax(-1).max()
+    assert reply.tokens.logprobs[0] == pytest.approx(expected.item(), abs=1e-4)
