@@ -4,21 +4,23 @@ import json
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from immo.config.endpoint import PACING
 from immo.config.loading import Values
 from immo.config.members import MemberSettings
-from immo.ensemble.setup import Setup
 from immo.utils.files import Record, cached_digest, files_digest
 from immo.utils.terminal import say
+
+if TYPE_CHECKING:
+    from immo.ensemble.setup import Setup
 
 # These change how fast or where a member runs, not what it is.
 _PLACEMENT = {"device", "batch_size", "kv_cache_mb", "feature_cache_mb", "gradient_checkpointing"}
 _MODEL_KEYS = ("model", "revision", "files", "base")
 
 
-def member_identity(setup: Setup, name: str, *, speaks: bool = True) -> Record:
+def member_identity(setup: "Setup", name: str, *, speaks: bool = True) -> Record:
     """Loads no model. The Hub is asked only about a member that `speaks`."""
     member, weights = setup.config.members[name], setup.weights.get(name)
     if member.run:

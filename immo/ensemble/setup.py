@@ -8,6 +8,7 @@ from typing import Any
 from immo.config.loading import Values, flatten, merge, parse_overrides, read_values, validate
 from immo.config.members import MemberSettings, Stage
 from immo.config.schema import Config
+from immo.ensemble.identity import member_identity, model_differences
 from immo.runs.folder import Run
 from immo.utils.errors import UserError, unknown
 from immo.utils.plugins import names_a_file
@@ -77,7 +78,11 @@ def resolve_setup(
     weights = {
         name: path
         for name, path in folder.weights(stage).items()
-        if name in stored.members and same_base(stored.members[name], merged.members[name])
+        if name in stored.members
+        and (
+            same_base(stored.members[name], merged.members[name])
+            or _is_copy(folder, name, path.parent.name, merged)
+        )
     }
     for name in folder.weights(stage).keys() - weights.keys():
         say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
@@ -87,6 +92,15 @@ def resolve_setup(
 
 def same_base(a: MemberSettings, b: MemberSettings) -> bool:
     return (a.model, a.build, a.run, a.is_local) == (b.model, b.build, b.run, b.is_local)
+
+
+def _is_copy(run: Run, name: str, stage: str, config: Config) -> bool:
+    """Whether the member now names, in another place, the very model that the stage trained it on."""
+    members = run.config.members[name], config.members[name]
+    if not all(member.model and member.is_local for member in members):
+        return False
+    now = flatten(member_identity(Setup(config), name), f"members.{name}.")
+    return not model_differences(run.stage(stage).get("settings", {}), now, name)
 
 
 def _risks(values: Mapping[str, Any]) -> set[str]:

@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from immo.config.loading import flatten, validate
 from immo.ensemble import Setup
 from immo.ensemble.identity import differences, member_identity
+from immo.ensemble.setup import resolve_setup
 from immo.evaluation import eval_folder, evaluate
 from immo.runs.folder import Run
 from immo.training.stage import Stage
@@ -58,6 +59,20 @@ def test_a_copied_folder_is_the_same_model(model, tmp_path):
     assert differences(record(model), record(copy)) == []
     (copy / "chat_template.jinja").write_text("")
     assert differences(record(model), record(copy)) == ["members.m.files.chat_template.jinja"]
+
+
+def test_trained_weights_follow_a_moved_model_and_no_other(model, tmp_path, capsys):
+    run = Run(tmp_path / "run")
+    run.save_config(validate({"members": {"m": {"model": str(model)}}}))
+    run.update_stage("sft", settings=record(model), members=["m"])
+    moved = model.rename(tmp_path / "moved")
+
+    def weights():
+        return resolve_setup(run=run.path, overrides=[f"members.m.model={moved}"]).weights
+
+    assert weights() == {"m": run.path / "sft/m"} and not capsys.readouterr().err
+    (moved / "model.safetensors").write_bytes(b"x" * 2**21)
+    assert weights() == {} and "another model" in capsys.readouterr().err
 
 
 def test_weights_are_read_once_yet_one_changed_byte_is_seen_under_the_old_time(model, monkeypatch):
