@@ -3,6 +3,7 @@ import io
 import subprocess
 import sys
 import traceback
+from dataclasses import dataclass
 
 import pytest
 from PIL import Image
@@ -53,6 +54,18 @@ def test_a_pil_image_is_turned_upright_as_its_file_would_be():
     exif[0x0112] = 6
     Image.new("RGB", (8, 4)).save(file, "jpeg", exif=exif)
     assert open_image(immo.image_from(Image.open(file))).size == (4, 8)
+
+
+def test_a_society_gets_the_fields_that_a_subclass_adds_to_its_problem(mind):
+    @dataclass(frozen=True)
+    class Ticket(immo.Problem):
+        customer: str = ""
+
+    async def greet(problem):
+        return f"{problem.customer} {open_image(problem.image).size}"
+
+    [episode] = mind.playing(greet).solve([Ticket("Q", (), "", Image.new("RGB", (4, 4)), "Ada")])
+    assert episode.answer == "Ada (4, 4)"
 
 
 def test_ask_works_inside_a_running_event_loop(mind):

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 Choose = Literal["constrained", "likelihood", "free"]
 IMAGE_MARK = re.compile(r"<image ([1-9][0-9]{0,2})>")
@@ -44,7 +44,7 @@ class Problem:
     choices: tuple[str, ...] = ()
     hint: str = ""
     image: ImageRef | None = None
-    _later_images: tuple[ImageRef, ...] = ()
+    _later_images: tuple[ImageRef, ...] = field(default=(), kw_only=True)  # A subclass's fields come first.
 
     # `images` is no field, so that `dataclasses.replace` works with either name, and `image=None` hides all.
     def __init__(
@@ -53,9 +53,9 @@ class Problem:
         choices: tuple[str, ...] = (),
         hint: str = "",
         image: ImageRef | None = None,
+        _later_images: tuple[ImageRef, ...] = (),
         *,
         images: Iterable[ImageRef] | None = None,
-        _later_images: tuple[ImageRef, ...] = (),
     ) -> None:
         if images is None:
             images = () if image is None else (image, *_later_images)
@@ -67,6 +67,11 @@ class Problem:
     @property
     def images(self) -> tuple[ImageRef, ...]:
         return () if self.image is None else (self.image, *self._later_images)
+
+    def with_images(self, images: Iterable[ImageRef]) -> Self:
+        """Also for a dataclass that extends this one, and so does not take `images`."""
+        first, *later = tuple(images) or (None,)
+        return replace(self, image=first, _later_images=tuple(later))
 
 
 @dataclass(frozen=True, slots=True)

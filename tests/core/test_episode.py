@@ -1,6 +1,7 @@
 import json
+import pickle
 import random
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 
 import pytest
 
@@ -20,6 +21,12 @@ def test_a_problem_takes_one_image_or_several_and_either_can_be_replaced():
     assert replace(two, hint="H").images == (A, B)
     assert replace(two, image=C).images == (C, B)
     assert replace(two, image=None) == replace(two, images=()) == Problem("Q")
+
+
+def test_a_problem_is_rebuilt_from_its_tuple_its_dict_or_its_pickle():
+    plain, two = Problem("Q", ("a", "b"), "H"), Problem("Q", images=[A, B])
+    assert Problem(*astuple(plain)) == Problem(**asdict(plain)) == plain
+    assert pickle.loads(pickle.dumps(two)) == two == Problem("Q").with_images([A, B])
 
 
 def test_an_image_follows_its_first_mark_or_else_opens_its_message():
