@@ -16,6 +16,7 @@ from immo.ensemble import open_ensemble
 from immo.evaluation import compare, eval_folder, evaluate, wording
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.replies import read_replies, score
+from immo.runs.folder import Run
 from immo.tasks import Task, judge, load_task
 from immo.training import pipeline
 from immo.training.stage import Request
@@ -160,7 +161,10 @@ class Study:
         if replies:
             cells = wording.score_cells(score(self.task, read_replies(replies, self.task)))[1:]
             lines.append(f"| {replies.name} | {' | '.join(cells)} | | |")
-        lines += ["", *(self.truthfulness(name) for name in ("sft", "ppo") if name in done), ""]
+        # A frozen Observer's readings are replayed after PPO, so they would measure nothing.
+        read_again = "observer" in Run(self.out / "ppo").stage("ppo").get("members", ())
+        measured = ("sft", "ppo") if read_again else ("sft",)
+        lines += ["", *(self.truthfulness(name) for name in measured if name in done), ""]
         if {"sft", "sft-text"} <= done.keys():
             lines += [f"- {count} wrong: {cause}" for cause, count in self.errors().most_common()]
         trained = (
