@@ -10,16 +10,13 @@ from torch import nn
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Reply, Turn
 from immo.models.base import Base
-from immo.models.batches import new_batch
-from immo.models.decoding import Row, decode
-from immo.models.inputs import is_out_of_memory
-from immo.models.prefixes import PrefixCache
+from immo.models.decoder import Decoder
+from immo.models.decoding import Row
 from immo.models.rendering import Renderer
 from immo.models.replies import Draft, Plan
 from immo.models.scoring import Scores, score
 from immo.utils.errors import UserError
 from immo.utils.seeding import derive_seed
-from immo.utils.terminal import say
 
 
 class LocalAgent:
@@ -30,8 +27,8 @@ class LocalAgent:
         self.base = Base.open(settings, seed, weights)
         self.family = self.base.family
         self._renderer = Renderer(self.base, settings)
-        self.prefixes = PrefixCache(settings.kv_cache_mb)
-        self._batch_size = settings.batch_size
+        self._decoder = Decoder(name, self.base, settings.batch_size, settings.kv_cache_mb)
+        self.prefixes = self._decoder.prefixes
         self._adapter: str | None = None
         self._trained = [
             p for p in self.family.model.parameters() if settings.lora is None and p.requires_grad
@@ -59,7 +56,7 @@ class LocalAgent:
                     results[call] = finished.value
                 except (OSError, ValueError, UserError) as error:
                     results[call] = error
-            self._decode(rows)
+            self._decoder.complete(rows)
         return [results[call] for call in calls]
 
     def tokenize_scripted_turn(self, turn: Turn) -> Turn:
@@ -97,34 +94,9 @@ class LocalAgent:
     def _activate(self, training: bool) -> None:
         self.base.use(self._adapter)
         # torch counts every change that is made to a tensor in place.
-        self.prefixes.use_weights(sum(parameter._version for parameter in self._trained))
+        self._decoder.use_weights(sum(parameter._version for parameter in self._trained))
         self.family.set_training(training)
 
     def _plan(self, call: Call) -> Plan:
         named = replace(call, member=call.member or self.name)
         return (yield from Draft(named, self.base, self._renderer, self.settings).plan())
-
-    def _decode(self, rows: list[Row]) -> None:
-        while rows := [row for row in rows if not row.done]:
-            # A row that may pass LongRoPE's limit would change the others in its batch.
-            short = [row for row in rows if len(row.context.ids) + row.max_tokens <= self.family.rope_limit]
-            try:
-                decode(
-                    new_batch(self.base, self.prefixes, not short),
-                    short or rows,
-                    self._batch_size if short else 1,
-                )
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                if min(self._batch_size, len(rows)) == 1:
-                    raise UserError(
-                        f"{self.name} is out of memory on a single prompt. "
-                        "Lower its max_prompt_tokens, or set `quantize`."
-                    ) from error
-                self._batch_size = min(self._batch_size, len(rows)) // 2
-                say(f"{self.name} ran out of memory, and goes on with batches of {self._batch_size}.")
-                self.prefixes.clear()
-                for row in rows:
-                    if not row.done:
-                        row.restart()

@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers as hf
 
-from immo.agents import local
 from immo.agents.local import LocalAgent
 from immo.config.members import MemberSettings
 from immo.config.schema import Config
 from immo.config.training import SftSettings
 from immo.core.episode import Call, ImageRef, Message, Problem, Reply, Turn
 from immo.ensemble import Ensemble, Setup
+from immo.models import decoder
 from immo.models.scoring import passes
 from immo.runtime import Job, Runtime, Society
 from immo.societies.monologue import monologue
@@ -203,7 +203,7 @@ def test_members_share_a_base_and_keep_their_own_adapters():
 
 
 def test_out_of_memory_halves_the_batch_and_changes_no_reply(monkeypatch):
-    calls, decode = tiny.calls_for("llama", temperature=1.0), local.decode
+    calls, decode = tiny.calls_for("llama", temperature=1.0), decoder.decode
     expected = [reply.tokens.reply_ids for reply in tiny.agent("llama").respond(calls)]
 
     def cramped(batch, rows, size):
@@ -212,7 +212,7 @@ def test_out_of_memory_halves_the_batch_and_changes_no_reply(monkeypatch):
             raise torch.OutOfMemoryError
         decode(batch, rows, size)
 
-    monkeypatch.setattr(local, "decode", cramped)
+    monkeypatch.setattr(decoder, "decode", cramped)
     assert [reply.tokens.reply_ids for reply in tiny.agent("llama").respond(calls)] == expected
 
 
