@@ -1,5 +1,6 @@
 """Presets, users' YAML files and `--set` overrides, merged and validated."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from immo.config.schema import Config
 from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import with_references
 from immo.utils.yaml_files import parse_yaml, read_yaml
 
 Values = dict[str, Any]
@@ -43,11 +45,22 @@ def parse_overrides(overrides: Sequence[str]) -> Values:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise UserError(f"--set {override!r} is not key=value. Write, for example, --set ppo.epochs=4.")
-        value = parse_yaml(text, f"--set {key}")
-        for part in reversed(key.strip().split(".")):
-            value = {part: value}
-        values = merge(values, value)
+        values = merge(values, _nested(key, parse_yaml(text, f"--set {key}")))
     return values
+
+
+def from_python(*layers: Mapping[str, Any]) -> Values:
+    """Config changes from dicts such as `{"ppo.reward": function}`, each laid over those before it."""
+    values: Values = {}
+    for layer in json.loads(json.dumps(with_references(layers), default=str)):
+        for key, value in layer.items():
+            values = merge(values, _nested(key, value))
+    return values
+
+
+def _nested(key: str, value: Any) -> Values:
+    first, dot, rest = key.strip().partition(".")
+    return {first: _nested(rest, value) if dot else value}
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any], _path: tuple[str, ...] = ()) -> Values:

@@ -10,7 +10,8 @@ from immo.config.members import MemberSettings
 from immo.ensemble.setup import Setup, leaves
 from immo.runtime import Cast, Society, SocietyFunction
 from immo.societies.catalog import BUILT_IN, find_society
-from immo.utils.plugins import names_a_file
+from immo.utils.errors import UserError
+from immo.utils.plugins import names_a_file, with_functions
 from immo.utils.terminal import say
 
 
@@ -18,8 +19,11 @@ def cast_society(
     setup: Setup, society: str | SocietyFunction, settings: Mapping[str, Any], cast: Cast
 ) -> Society:
     function = find_society(setup.require_trusted(society)) if isinstance(society, str) else society
+    if not hasattr(function, "__name__"):
+        raise UserError(f"A society is a function declared with `async def`, not {type(function).__name__}.")
     short_name = society if isinstance(society, str) and not names_a_file(society) else function.__name__
-    settings = {**setup.config.societies.get(short_name, {}), **settings}
+    stored = {k: v for k, v in setup.config.societies.get(short_name, {}).items() if k not in settings}
+    settings = {**with_functions(stored), **settings}
     for value in leaves(settings).values():
         if isinstance(value, str) and ".py:" in value:  # A tool's file is imported as the setting is read.
             setup.require_trusted(value)
@@ -38,7 +42,11 @@ def members_of(setup: Setup, society: Society, within: tuple[str, ...] = ()) -> 
 
 
 def nested_society(setup: Setup, member: MemberSettings) -> Society | None:
-    return cast_society(setup, member.society, member.settings, member.cast) if member.society else None
+    return (
+        cast_society(setup, member.society, with_functions(member.settings), member.cast)
+        if member.society
+        else None
+    )
 
 
 @cache

@@ -11,7 +11,7 @@ from immo.config.schema import Config
 from immo.ensemble.identity import member_identity, model_differences
 from immo.runs.folder import Run
 from immo.utils.errors import UserError, unknown
-from immo.utils.plugins import names_a_file
+from immo.utils.plugins import is_reference, names_a_file
 from immo.utils.terminal import say
 
 DEFAULT_PRESET = "small"
@@ -107,6 +107,8 @@ def _risks(values: Mapping[str, Any]) -> set[str]:
     flat = leaves(values)
     risks = set()
     for key, value in flat.items():
+        if is_reference(value):  # It runs only if the caller has handed over that very function.
+            continue
         if isinstance(value, str) and (names_a_file(value) or key.endswith("endpoint.url")):
             risks.add(value)
         elif key.endswith("trust_remote_code") and value:

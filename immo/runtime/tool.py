@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -21,7 +20,7 @@ from immo.core.episode import Call, ImageRef, Reply, ToolSchema, image_mark
 from immo.core.images import image_from
 from immo.core.tool_calls import ERROR, ToolCall, ToolError, find_call, read_arguments, signature
 from immo.utils.errors import UserError
-from immo.utils.files import files_digest
+from immo.utils.plugins import source_digest
 
 _LONGEST_ERROR = 200
 _NEW_PICTURE = "The picture is now the one that the tool made."
@@ -69,10 +68,9 @@ class Tool:
         return _tool_of(self.function, count > 1) if self.image_parameters else self
 
     def __repr__(self) -> str:
-        """Names an eval, so it changes with the file of a user's tool."""
-        source = Path(inspect.getsourcefile(inspect.unwrap(self.function)) or "")
+        """Names an eval, so it changes with a user's tool."""
         built_in = self.function.__module__.startswith("immo.")
-        return self.schema.name if built_in else f"{self.schema.name} {files_digest([source])}"
+        return self.schema.name if built_in else f"{self.schema.name} {source_digest(self.function)}"
 
     def bound(self, call: ToolCall, images: Sequence[ImageRef]) -> Callable[[], Any]:
         try:

@@ -1,23 +1,79 @@
-"""Functions from users' own files, named as `file.py:function`."""
+"""Users' own functions, as a config names them.
+
+One in a file is `file.py:function`. A function object is `<python DIGEST>:function`, where the digest is of
+what it does. Only a process that has been handed that function can load it.
+"""
 
 import importlib.util
+import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from immo.utils.errors import UserError, unknown
+from immo.utils.files import files_digest
+from immo.utils.fingerprints import fingerprint
 from immo.utils.seeding import derive_seed
+
+_REFERENCE = re.compile(r"<python [0-9a-f]{12}>:\w+")
+_given: dict[str, Callable[..., Any]] = {}
 
 
 def names_a_file(spec: str) -> bool:
-    return spec.endswith(".py") or ".py:" in spec
+    """Whether `load_function` is the way to read it: a file's function, or a function object."""
+    return spec.endswith(".py") or ".py:" in spec or is_reference(spec)
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, str) and bool(_REFERENCE.fullmatch(value))
+
+
+def with_references(values: Any) -> Any:
+    """Settings with each function, as a value or a key at any depth, replaced by its name in a config."""
+    found: dict[str, Callable[..., Any]] = {}
+
+    def reference(value: Any) -> Any:
+        if not callable(value):
+            return value
+        name = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+        name, digest = re.sub(r"\W", "", name), fingerprint(value)
+        # Two functions may differ only in an object that their digests cannot see.
+        while found.setdefault(spec := f"<python {digest[:12]}>:{name}", value) != value:
+            digest = f"{derive_seed(digest):012x}"
+        return spec
+
+    replaced = _mapped(values, reference)
+    for spec, function in found.items():
+        _given.pop(spec, None)  # So that the latest comes last.
+        _given[spec] = function
+    return replaced
+
+
+def with_functions(values: Any) -> Any:
+    """Undoes `with_references`."""
+    return _mapped(values, lambda value: load_function(value) if is_reference(value) else value)
+
+
+def source_digest(function: Callable[..., Any]) -> str:
+    """Changes when the function may have: by its file, if a config named that, or else by what it does."""
+    file = Path(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", ""))
+    given = next((spec for spec, known in reversed(_given.items()) if known is function), None)
+    return given or (files_digest([file]) if file.is_file() else fingerprint(function)[:16])
 
 
 def load_function(spec: str) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
+    if is_reference(spec):
+        if spec not in _given:
+            raise UserError(
+                f"This run was given the function {name} from Python, and a run stores no code. "
+                f"Pass {name} again from Python, or put it in a file and name it as file.py:{name}."
+            )
+        return _given[spec]
     if not file.endswith(".py") or not name:
         raise UserError(f"{spec!r} names no function. Write it as file.py:function.")
     module = _import(Path(file).expanduser().resolve())
@@ -25,6 +81,14 @@ def load_function(spec: str) -> Callable[..., Any]:
     if name not in functions:
         raise UserError(f"{file}: {unknown('function', name, functions)}")
     return functions[name]
+
+
+def _mapped(values: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(values, Mapping):
+        return {change(key): _mapped(value, change) for key, value in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)(_mapped(value, change) for value in values)
+    return change(values)
 
 
 @cache

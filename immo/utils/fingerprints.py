@@ -1,0 +1,97 @@
+"""A digest of what a function does, which is the same in every process that defines it alike."""
+
+import dis
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+_PLAIN = (str, bytes, Number, PurePath, Enum, range, type(None))
+# A function may keep a log or a cache in a list or dict. So each counts as it was when it was first seen.
+_first_seen: dict[int, tuple[object, str]] = {}
+
+
+def fingerprint(function: Callable[..., Any]) -> str:
+    """Of its code, its defaults, and the plain values and functions of its own module that it uses.
+
+    Its file, its line and its comments do not count. Any other object counts by its type alone.
+    """
+    return _Describer(function).digest(function)
+
+
+class _Describer:
+    def __init__(self, function: Any) -> None:
+        self._modules: set[str] = set()
+        self._open: set[int] = set()
+        self._top = function
+
+    def digest(self, value: Any) -> str:
+        if id(value) in self._open:
+            return "itself"
+        self._open.add(id(value))
+        text = self._text(value)
+        self._open.remove(id(value))
+        return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, list | dict | set):
+            if id(value) not in _first_seen:
+                _first_seen[id(value)] = value, self._of_items(value)
+            return _first_seen[id(value)][1]
+        if isinstance(value, tuple | frozenset):
+            return self._of_items(value)
+        return " ".join(map(self.digest, self._parts(value)))
+
+    def _of_items(self, items: Any) -> str:
+        digests = [self.digest(item) for item in (items.items() if isinstance(items, Mapping) else items)]
+        return " ".join(sorted(digests) if isinstance(items, Set) else digests)
+
+    def _parts(self, value: Any) -> list[Any]:
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, re.Pattern):
+            return [value.pattern, value.flags]
+        if isinstance(value, partial):
+            return [value.func, value.args, *value.keywords.items()]
+        if isinstance(value, MethodType):
+            return [value.__func__, getattr(value.__self__, "__dict__", None)]
+        if isinstance(value, FunctionType):
+            return self._of_function(value)
+        if is_dataclass(value) and not isinstance(value, type) and not callable(value):
+            return [getattr(value, field.name, None) for field in fields(value)]
+        if hasattr(type(value), "cache_info"):
+            return [value.__wrapped__]
+        if value is self._top and isinstance(call := type(value).__call__, FunctionType):
+            return [call, getattr(value, "__dict__", None)]
+        return [type(value).__qualname__]
+
+    def _of_function(self, function: FunctionType) -> list[Any]:
+        self._modules = self._modules or {function.__module__}
+        if function.__module__ not in self._modules:  # A library's, whose insides may change as it runs.
+            return [function.__module__, function.__qualname__]
+        code = function.__code__
+        steps = list(_instructions(code))
+        assigned = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+        names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        used = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # Not yet assigned.
+                used[name] = cell.cell_contents
+        constants = [(name, used[name]) for name in sorted(used.keys() - assigned)]
+        return [code, function.__defaults__, *(function.__kwdefaults__ or {}).items(), *constants]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
