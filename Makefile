@@ -6,6 +6,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For several GPUs: LAUNCH=".venv/bin/torchrun --nproc-per-node 8"
 LAUNCH ?= $(BIN)/python
+# Without the --, torchrun takes the script's --run for an option of its own.
+START = $(filter-out --,$(LAUNCH)) --
 
 flag = $(if $($(2)),--$(1) "$($(2))")
 COMMON = $(call flag,data,DATA) $(call flag,society,SOCIETY) $(call flag,limit,LIMIT) $(ARGS)
@@ -23,16 +25,16 @@ demo: $(READY)
 	$(BIN)/immo demo $(if $(filter file,$(origin RUN)),,--out "$(RUN)") $(ARGS)
 
 prep: presets
-	$(LAUNCH) data_prep/prepare.py $(TRAIN)
+	$(START) data_prep/prepare.py $(TRAIN)
 
 sft: presets
-	$(LAUNCH) train/sft.py $(TRAIN)
+	$(START) train/sft.py $(TRAIN)
 
 ppo: presets
-	$(LAUNCH) train/ppo.py $(TRAIN)
+	$(START) train/ppo.py $(TRAIN)
 
 eval: presets
-	$(LAUNCH) eval/evaluate.py $(MODELS) --task "$(or $(TASK),$(if $(filter tiny,$(CONFIG)),shapes,scienceqa))" $(COMMON)
+	$(START) eval/evaluate.py $(MODELS) --task "$(or $(TASK),$(if $(filter tiny,$(CONFIG)),shapes,scienceqa))" $(COMMON)
 
 presets: $(READY) $(if $(filter paper,$(CONFIG)),.venv/.installed-quantize)
 	@echo "CONFIG=small (the default) is SmolLM2 with SmolVLM; modern is Qwen3.5-4B; paper is Vicuna-7B with BLIP-2."

@@ -11,6 +11,9 @@
 #SBATCH --signal=TERM@600
 set -euo pipefail
 
+# Without the --, torchrun takes the script's --run for an option of its own.
+[[ $1 == -* ]] || set -- -- "$@"
+
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun .venv/bin/torchrun \
     --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
