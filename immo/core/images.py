@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from PIL import Image, ImageOps, UnidentifiedImageError
+from pillow_heif import register_heif_opener
 
 from immo.core.episode import ImageRef
 from immo.utils.errors import UserError
@@ -16,7 +17,7 @@ from immo.utils.files import write_atomically
 
 MAX_PIXELS = 150_000_000
 # Pillow opens many more, some by starting other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 SUFFIXES = {
     ".jpg",
     ".jpeg",
@@ -28,11 +29,15 @@ SUFFIXES = {
     ".tif",
     ".tiff",
     ".avif",
+    ".heic",
+    ".heif",
     ".ppm",
     ".pgm",
 }
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | ImageRef
+
+register_heif_opener()
 
 
 def image_from(source: ImageSource) -> ImageRef:
@@ -110,7 +115,7 @@ def _opened(image: ImageRef) -> Iterator[Image.Image]:
         raise UserError(f"{name} does not exist. Check its path.") from error
     except UnidentifiedImageError as error:
         raise UserError(f"{name} is not in a format that immo reads. Save it as JPEG or PNG.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{name} cannot be read ({cause}). Replace it with a sound copy.") from error
 

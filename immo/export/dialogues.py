@@ -1,13 +1,16 @@
 """Dialogues in TRL's conversational prompt/completion format: one file per member, one row per turn."""
 
+import io
 import itertools
 import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import pillow_heif
+
 from immo.core.episode import ImageRef, Turn
-from immo.core.images import check_image
+from immo.core.images import check_image, open_image
 from immo.core.tool_calls import as_plain
 from immo.ensemble import Ensemble
 from immo.training.dialogues import Dialogue, replay
@@ -79,4 +82,8 @@ def _write_with_images(turns: Sequence[Turn], file: Path) -> None:
 
 def _embedded(image: ImageRef) -> Record:
     check_image(image)  # An export gets shared, and a dialogues file can name any path.
-    return {"bytes": image.read(), "path": None}
+    content = image.read()
+    if pillow_heif.get_file_mimetype(content).startswith("image/hei"):  # Plain Pillow cannot read it.
+        open_image(image).save(file := io.BytesIO(), "jpeg", quality=95)
+        content = file.getvalue()
+    return {"bytes": content, "path": None}

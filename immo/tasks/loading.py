@@ -13,6 +13,7 @@ from immo.tasks.benchmarks import BENCHMARKS
 from immo.tasks.example import Example, Task
 from immo.tasks.faults import quoted
 from immo.tasks.own.hf_datasets import dataset_rows, open_dataset
+from immo.tasks.own.photos import unlabelled_rows
 from immo.tasks.own.reading import read_examples, read_own
 from immo.tasks.splits import ALL, SPLITS, family_of, hold_out, sample, split_name
 from immo.utils.errors import UserError, unknown
@@ -70,6 +71,16 @@ def load_for_training(name: str, settings: DataSettings) -> tuple[Task, Task]:
             raise _too_small(name)
         return _part(train, "train", rest), _part(train, "val", held)
     return train, _answered(val, settings)
+
+
+def load_unlabelled(path: Path, settings: DataSettings, limit: int | None = None) -> Task:
+    """All of a file or folder that is to be answered. A folder's subfolders are not classes."""
+    # Path drops the ./ that tells a folder from the built-in task of its name.
+    name = f"./{path}" if built_in_name(str(path)) else str(path)
+    if not (folder := path.expanduser()).is_dir() or open_dataset(name):
+        return load_task(name, settings, ALL, limit=limit, seed=settings.split_seed)
+    examples, skipped = read_examples(unlabelled_rows(folder), folder, folder, settings)
+    return Task(name, ALL, sample(examples, limit, settings.split_seed), len(examples), skipped)
 
 
 def built_in_name(name: str) -> str | None:

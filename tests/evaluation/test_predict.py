@@ -56,6 +56,21 @@ def test_a_folder_may_have_the_name_of_a_built_in_task(cli, table, loads):
     ]
 
 
+@pytest.mark.parametrize("folders", [("monday", "tuesday"), ("red", "unsorted"), ("train", "test", "new")])
+@pytest.mark.parametrize("choices", [(), COLOURS])
+def test_subfolders_are_neither_choices_nor_splits(cli, tmp_path, monkeypatch, folders, choices):
+    for i, folder in enumerate(folders):
+        (tmp_path / folder).mkdir()
+        paint(tmp_path / folder / "a.png", i)
+    tasks = []
+    monkeypatch.setattr("immo.cli.commands.predict.predict", lambda _, task, out: tasks.append(task) or [])
+    outcome = cli("predict", tmp_path, "--question", "Which?", *(f"--choice={c}" for c in choices))
+    assert outcome.code == 0 and ("free text" in outcome.err) == (not choices)
+    assert [(e.id, e.problem.choices, e.answer) for e in tasks[0].examples] == [
+        (f"{folder}/a.png", tuple(choices), None) for folder in sorted(folders)
+    ]
+
+
 def test_the_input_is_never_overwritten(cli, table, loads):
     before = Path(table).read_bytes()
     assert "would overwrite" in cli("predict", table, "--out", f"./{table}").err

@@ -224,8 +224,7 @@ def test_pope(tmp_path):
         for n, (thing, label) in enumerate([("kettle", "yes"), ("boat", "no")], 1)
     ]
     path, images = write(tmp_path / "coco_pope_random.json", as_lines(rows)), str(tmp_path / "val2014")
-    with pytest.raises(UserError, match=r"data\.images"):
-        load(path)
+    assert load(path)[0].problem.image.source.startswith(str(tmp_path / "val2014"))
     assert content(load(path, images=images))[0] == ("Is there a kettle?", (), "yes", picture(1))
     assert content(load(path, images=images, question="Safe?"))[0][:2] == ("Safe?", ("no", "yes"))
 

@@ -140,8 +140,8 @@ def test_unlabelled_folders(tmp_path, names):
 
 
 def test_photos_that_cannot_be_read_are_not_dropped_in_silence(tmp_path):
-    write(photos(tmp_path, "1.png") / "2.HEIC", "x")
-    with pytest.raises(UserError, match=r"2\.HEIC.*JPEG or PNG"):
+    write(photos(tmp_path, "1.png") / "2.DNG", "x")
+    with pytest.raises(UserError, match=r"2\.DNG.*JPEG or PNG"):
         load(tmp_path, question="Q")
 
 

@@ -6,9 +6,7 @@ from typer import Argument, Option
 from immo.cli import options
 from immo.cli.output import print_json
 from immo.evaluation.predictions import predict
-from immo.evaluation.subjects import task_for
-from immo.tasks.loading import built_in_name
-from immo.tasks.splits import ALL
+from immo.tasks.loading import load_unlabelled
 from immo.utils import processes
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
@@ -35,9 +33,10 @@ def predict_command(
     if out.resolve() == source.resolve():
         raise UserError(f"The answers would overwrite {source}. Give --out another file.")
     ensemble = models.open({"data.question": question, "data.choices": choices or None, "society": society})
-    # Path drops the ./ that tells a folder from the built-in task of its name.
-    name = f"./{source}" if built_in_name(str(source)) else str(source)
-    rows = predict(ensemble, task_for(ensemble, name, ALL, limit), out)
+    task = load_unlabelled(source, ensemble.config.data, limit)
+    if not any(example.problem.choices for example in task.examples):
+        say("There are no choices, so the answers are free text. Give each class with --choice.")
+    rows = predict(ensemble, task, out)
     if errors := [row["error"] for row in rows if row["error"]]:
         say(
             f"Warning: {len(errors)} failed, and running again retries them. The first: {errors[0]}", "yellow"

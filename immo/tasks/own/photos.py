@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from immo.utils.text_files import normalize_text
 
 _HEADER = ("id", "image", "answer", "split")
 # These become bad rows, so that nobody's photos are left out in silence.
-_UNREADABLE_PHOTOS = {".heic", ".heif", ".dng", ".cr2", ".nef", ".arw"}
+_UNREADABLE_PHOTOS = {".dng", ".cr2", ".nef", ".arw"}
+_NAMES_TRIED = 20
 _ADDRESS = re.compile(r"[a-z][a-z0-9]+://|data:", re.IGNORECASE)
 
 
@@ -46,6 +47,13 @@ class Photos:
         if isinstance(found, BadRow):
             raise BadRow(str(found))
         return found
+
+    def has(self, written: str) -> bool:
+        try:
+            self._locate(written)
+        except BadRow:
+            return False
+        return True
 
     def _locate(self, written: str) -> tuple[ImageRef, str]:
         if _ADDRESS.match(written):
@@ -77,6 +85,28 @@ class Photos:
         return folder
 
 
+def folder_of_images(table: Path, root: Path, names: Sequence[str], settings: DataSettings) -> Path:
+    """`root`, if it holds any of the images that a table names, or else the one folder in it that does."""
+    names = [name for name in dict.fromkeys(names) if not _ADDRESS.match(name)]
+    if not names or any(map(Photos(root).has, names)):
+        return root
+    tried = names[:: len(names) // _NAMES_TRIED + 1]
+    beside = [] if settings.images else sorted(next(os.walk(root), ("", [], []))[1])
+    found = [root / name for name in beside if any(map(Photos(root / name).has, tried))]
+    if len(found) == 1:
+        say(f"The images of {table} are read from {found[0]}.")
+        return found[0]
+    cure = "Name their folder with --set data.images=FOLDER, or write each path with its folder."
+    if found:
+        raise UserError(f"Several folders hold images that {table} names: {found[0]}, {found[1]}. {cure}")
+    if len(names) > 1 and not settings.skip_bad_rows:
+        raise UserError(
+            f"All {len(names):,} images of {table}, such as {quoted(names[0])}, "
+            f"are missing from {root.absolute()}. {cure}"
+        )
+    return root
+
+
 def _names_by_folded_name(folder: Path) -> dict[str, list[str]]:
     _, folders, files = next(os.walk(folder), ("", [], []))
     names = defaultdict(list)
@@ -87,11 +117,7 @@ def _names_by_folded_name(folder: Path) -> dict[str, list[str]]:
 
 def folder_rows(folder: Path, settings: DataSettings) -> Iterator[Row]:
     """[SPLIT/][CLASS/]...photo. A photo outside any class folder has no answer."""
-    photos = [photo.relative_to(folder).parts for photo in _photos_below(folder, set())]
-    if not photos:
-        tables = sorted(str(path) for path in folder.iterdir() if is_table(path))
-        cure = f"Did you mean {tables[0]}?" if tables else "Give a table, or a folder of photos."
-        raise UserError(f"{folder} holds no images. {cure}")
+    photos = _photos_in(folder)
     tops = {split_name(parts[0]) for parts in photos if len(parts) > 1}
     splits = tops.intersection(SPLITS)
     by_split = len(splits) > 1 or (bool(splits) and splits == tops)  # Beside bus and car, train is a class.
@@ -101,10 +127,30 @@ def folder_rows(folder: Path, settings: DataSettings) -> Iterator[Row]:
     names = {_folded(label) for label in labels if label}
     labelled = bool(names & choices) if choices else len(names) > 1
     if names and not labelled:
-        say(f"The folders in {folder} are not taken for classes, so its photos have no answers.")
+        notice = f"The folders in {folder} are not taken for classes, so its photos have no answers."
+        say(f"{notice} {_table_in(folder)}".strip())
     for parts, label in zip(photos, labels, strict=True):
         name = "/".join(parts)
         yield Row(name, _HEADER, (name, name, label if labelled else "", parts[0] if by_split else ""))
+
+
+def unlabelled_rows(folder: Path) -> Iterator[Row]:
+    """Every photo below the folder. The names of its subfolders mean nothing."""
+    for name in map("/".join, _photos_in(folder)):
+        yield Row(name, _HEADER, (name, name, "", ""))
+
+
+def _photos_in(folder: Path) -> list[tuple[str, ...]]:
+    photos = [photo.relative_to(folder).parts for photo in _photos_below(folder, set())]
+    if not photos:
+        cure = _table_in(folder) or "Give a table, or a folder of photos."
+        raise UserError(f"{folder} holds no images. {cure}")
+    return photos
+
+
+def _table_in(folder: Path) -> str:
+    tables = sorted(str(path) for path in folder.iterdir() if is_table(path))
+    return f"Did you mean {tables[0]}?" if tables else ""
 
 
 def _photos_below(folder: Path, seen: set[Path]) -> Iterator[Path]:

@@ -16,7 +16,7 @@ from immo.tasks.own.choices import find_separator, split_choices, without_letter
 from immo.tasks.own.column_checks import check_columns, refuse_unread_images, report_unread
 from immo.tasks.own.columns import Layout, find_layout
 from immo.tasks.own.drafts import Draft, read_drafts
-from immo.tasks.own.photos import Photos, folder_rows
+from immo.tasks.own.photos import Photos, folder_of_images, folder_rows
 from immo.tasks.own.tables import Row, read_rows
 from immo.tasks.own.vqa import is_vqa_file, vqa_rows
 from immo.tasks.splits import SPLITS, linked, split_name
@@ -40,7 +40,10 @@ def read_examples(
     """`path` names the rows in messages. Their image paths are relative to `images`."""
     faults = Faults(str(path))
     drafts = _draft_all(rows, path, settings, faults)
-    _find_images(drafts, Photos(images.expanduser()), faults)
+    names = [cell for draft in drafts for cell in draft.image_cells if isinstance(cell, str)]
+    embeds = any(isinstance(cell, ImageRef) for draft in drafts for cell in draft.image_cells)
+    root = images.expanduser() if embeds else folder_of_images(path, images.expanduser(), names, settings)
+    _find_images(drafts, Photos(root), faults)
     _split_choices(drafts, settings)
     _remove_letters(drafts)
     are_photos = not any(draft.question or draft.choices for draft in drafts)
