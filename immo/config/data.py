@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -21,7 +22,7 @@ class DataSettings(Settings):
     choice_images: bool = False
     """Also show the pictures of ScienceQA's choices, which published scores do without."""
     question: Text | None = None
-    """The question for plain labelled photos, and for rows that have none (--question)."""
+    """The question for plain labelled photos, rows without one, and an image sent alone (--question)."""
     choices: tuple[Text, ...] = ()
     """The choices for rows that have none. Default for labelled photos: their labels."""
     columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
@@ -80,6 +81,12 @@ class DataSettings(Settings):
     def hold_out(self) -> dict[str, Any]:
         """The settings that decide which rows are kept from training."""
         return self.model_dump(include={"split_seed", "test_share", "val_share"})
+
+    def completed(self, question: str, choices: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+        """What a caller leaves out. Another question than this one does not get its choices."""
+        if self.question and normalize_text(question) in ("", self.question):
+            return self.question, tuple(choices or self.choices)
+        return question, tuple(choices)
 
     def column_names(self, column: Column) -> tuple[str, ...]:
         names = self.columns.get(column) or ()

@@ -82,7 +82,8 @@ class _Completions:
         http = Request(scope, receive)
         await self.limits.check_key(http)
         with self.limits.place():
-            request, problem = await asyncio.to_thread(read_request, await self.limits.read_body(http))
+            body = await self.limits.read_body(http)
+            request, problem = await asyncio.to_thread(read_request, body, self.ensemble.config.data)
             _check_model(request.model, self.name)
             with self._episode(request, problem) as events:
                 if request.stream:

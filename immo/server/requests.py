@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from immo.config.data import DataSettings
 from immo.core.episode import IMAGE_MARK, ImageRef, Problem, image_mark
 from immo.core.images import image_from
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "HEIF")
 _MOST_PIXELS = 50_000_000
 _MOST_IMAGES = 16
 _MOST_CHOICES = 256
@@ -113,7 +114,7 @@ class ChatRequest(BaseModel):
         return [name for name, wanted in asked.items() if wanted]
 
 
-def read_request(body: bytes) -> tuple[ChatRequest, Problem]:
+def read_request(body: bytes, data: DataSettings) -> tuple[ChatRequest, Problem]:
     try:
         request = ChatRequest.model_validate_json(body)
     except ValidationError as error:
@@ -128,12 +129,13 @@ def read_request(body: bytes) -> tuple[ChatRequest, Problem]:
         > _MOST_CHARACTERS
     ):
         raise Refusal(400, f"The text is over {_MOST_CHARACTERS:,} characters.", "context_length_exceeded")
-    return request, _problem(request)
+    return request, _problem(request, data)
 
 
-def _problem(request: ChatRequest) -> Problem:
+def _problem(request: ChatRequest, data: DataSettings) -> Problem:
     """The last message is the question, and the earlier ones are its context."""
-    if request.messages[-1].role != "user" or not request.messages[-1].text:
+    asking = request.messages[-1]
+    if asking.role != "user" or not (asking.text or (asking.image_urls and data.question)):
         raise Refusal(400, "The last message must be the user's, and hold the question as text.")
     unseen, seen = request.messages[: request.first_seen], request.messages[request.first_seen :]
     urls = [url for message in seen for url in message.image_urls]
@@ -149,7 +151,8 @@ def _problem(request: ChatRequest) -> Problem:
         for message in earlier
         if message.text
     ]
-    return Problem(last.text, tuple(request.choices), "\n".join(context), images=map(_image, urls))
+    question, choices = data.completed(last.text if asking.text else "", request.choices)
+    return Problem(question, choices, "\n".join(context), images=map(_image, urls))
 
 
 def _with_marks(messages: list[_Message]) -> list[_Message]:

@@ -5,6 +5,7 @@ import time
 import uuid
 from typing import Any
 
+from immo.core.confidence import confidence_of
 from immo.core.episode import Episode, Turn
 from immo.server.requests import ChatRequest
 
@@ -35,6 +36,7 @@ class Answering:
             "object": "chat.completion",
             "choices": [choice],
             "usage": _usage(episode),
+            "confidence": confidence_of(episode),
             "monologue": [_turn(turn) for turn in episode.turns],
         }
 
@@ -46,7 +48,10 @@ class Answering:
 
     def closing_chunks(self, episode: Episode) -> list[Document]:
         text, finish_reason = self._answer(episode)
-        chunks = [self._chunk({"content": text}), self._chunk({}, finish_reason)]
+        chunks = [
+            self._chunk({"content": text}) | {"confidence": confidence_of(episode)},
+            self._chunk({}, finish_reason),
+        ]
         if self._request.stream_options and self._request.stream_options.include_usage:
             chunks.append(self._chunk({}) | {"choices": [], "usage": _usage(episode)})
         return chunks

@@ -60,6 +60,13 @@ def test_a_folder_given_in_place_of_its_table_names_the_table(tmp_path, capsys):
     assert f"Did you mean {tmp_path / 'labels.csv'}?" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("mistyped", ["OK", "ok.", "\uff4f\uff4b"])
+def test_a_mistyped_label_is_no_class_of_its_own(tmp_path, mistyped):
+    table = write(labelled(tmp_path, "."), f"image,label\na.png,ok\na.png,ok\nb.png,bad\nb.png,{mistyped}\n")
+    with pytest.raises(UserError, match=r"row 5: the label .* is elsewhere 'ok'"):
+        load(table, question="Q")
+
+
 def held_sideways():
     """As a phone stores it: wide, with a note to turn it, after which the red half is on top."""
     stored, exif = Image.new("RGB", (128, 64), "blue"), Image.Exif()

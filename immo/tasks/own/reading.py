@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -151,7 +152,7 @@ def _labels(drafts: list[Draft], path: Path, faults: Faults) -> tuple[str, ...]:
     """The labels of all splits together, so that every split has the same choices."""
     usual: dict[str, str] = {}
     for label, _ in Counter(draft.answer for draft in drafts if draft.answer).most_common():
-        usual.setdefault(label.casefold(), label)
+        usual.setdefault(_plain(label), label)
     if len(usual) == 1:
         raise UserError(
             f"{path} has only one label. Name all the classes with --set data.choices=[ONE,OTHER]."
@@ -162,12 +163,17 @@ def _labels(drafts: list[Draft], path: Path, faults: Faults) -> tuple[str, ...]:
             "For open-ended answers, put the question in a column."
         )
     for draft in drafts:
-        if draft.answer and (label := usual[draft.answer.casefold()]) != draft.answer:
+        if draft.answer and (label := usual[_plain(draft.answer)]) != draft.answer:
             fault = f"the label {quoted(draft.answer)} is elsewhere {quoted(label)}"
             faults.add(
                 draft.position, draft.where, f"{fault} (if they are two classes, list all in data.choices)"
             )
     return tuple(sorted(usual.values(), key=_natural_order))
+
+
+def _plain(label: str) -> str:
+    """Labels that differ only in case, width or a full stop are most likely one class, mistyped."""
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
 
 
 def _natural_order(label: str) -> list[tuple[int, str]]:
