@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from immo.tasks.annotators import VQA_ANNOTATORS, aokvqa_score, vqa_score
 from immo.tasks.example import Example
 from immo.tasks.final_number import final_number
-from immo.tasks.final_text import final_formulas, final_texts, normalise
+from immo.tasks.final_text import final_formulas, final_texts, normalise, predicate
 from immo.tasks.maths import is_formula, same_formula
 from immo.tasks.parser import parse_choice
 from immo.tasks.quantities import read_quantity, same_quantity
-from immo.tasks.statements import ANNOUNCEMENT, MAX_REPLY_CHARACTERS, tidy
+from immo.tasks.statements import ANNOUNCEMENT, MAX_REPLY_CHARACTERS, called_wrong, tidy
 
 __all__ = ["Verdict", "judge", "normalise"]
 
 _YES_OR_NO = (("yes", "no"), ("true", "false"))
 # A reply that also gives a letter and is unparsed has named two choices.
 _LETTER = re.compile(r"\b[A-H](?:[.):,]|\s*$| or )|\bor [A-H]\b", re.MULTILINE)
+_ASKS_WHAT_IS_WRONG = re.compile(r"\b(?:wrong|incorrect|false|not (?:right|correct|true))\b", re.IGNORECASE)
 _LABELLED = re.compile(r"[\s*(]*[A-H][*.):]+ (?P<value>[^\s=]+(?: [a-z]+)?)\.?$", re.MULTILINE)
 
 
@@ -42,6 +43,15 @@ def judge(example: Example, reply: str | None) -> Verdict:
     """No reply, and one that gives no answer or several, is unparsed and wrong."""
     if reply is None:
         return Verdict()
+    verdict = _judge_reply(example, reply)
+    if verdict.score and not _ASKS_WHAT_IS_WRONG.search(example.problem.question):
+        disowned = called_wrong(tidy(reply))
+        if disowned and _judge_reply(example, disowned).score:
+            return Verdict()
+    return verdict
+
+
+def _judge_reply(example: Example, reply: str) -> Verdict:
     if example.problem.choices:
         return _judge_choice(example, reply)
     if len(reply) > MAX_REPLY_CHARACTERS or not (reply := tidy(reply)):
@@ -115,5 +125,10 @@ def _judge_open(example: Example, key: str | None, reply: str) -> Verdict:
     for pair in _YES_OR_NO:
         if wording in pair and (choice := parse_choice(reply, pair, letters=False)) is not None:
             return Verdict(None, pair[choice], float(pair[choice] == wording))
-    texts = [*final_texts(reply), *([reply] if normalise(reply) == wording else [])]
+    restated = predicate(reply, example.problem.question)
+    texts = [
+        *filter(None, [restated]),
+        *final_texts(reply),
+        *([reply] if normalise(reply) == wording else []),
+    ]
     return _best([Verdict(None, text, float(normalise(text) == wording)) for text in texts])

@@ -14,6 +14,8 @@ _FORMULA = re.compile(r"\$\$?([^$]{1,1000})\$|\\[(\[](.{1,1000}?)\\[)\]]")
 _PROSE = re.compile(r"(?<![\\a-z])(?:is|are|equals|be|get) ", re.IGNORECASE)
 _DENIAL = re.compile(r"(?<!\\)\b(?:not|or|never)\b|n't\b|\?", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{4}", re.IGNORECASE)
+_COPULA = re.compile(r" (?:is|are|was|were) ", re.IGNORECASE)
+_SUBJECT_WORDS = {"the", "a", "an", "of", "it", "its", "this", "that", "they", "these"}
 _WORDS_OF_A_SENTENCE = 3
 _WORDS_OF_AN_ITEM = 6
 _MAX_SENTENCE = 2000
@@ -41,6 +43,15 @@ def final_texts(reply: str) -> list[str]:
     else:
         texts = [] if last.enclosed else [whole]
     return [text for text in dict.fromkeys(texts) if text]
+
+
+def predicate(reply: str, question: str) -> str | None:
+    """What follows "is" in a reply of one sentence whose subject uses only the question's words."""
+    subject, *rest = _COPULA.split(reply, maxsplit=1)
+    if not rest or len(sentences(reply)) > 1 or _DENIAL.search(reply) or HEDGE.search(reply):
+        return None
+    asked = set(normalise(question).split())
+    return _bare(rest[0]) if set(normalise(subject).split()) <= asked | _SUBJECT_WORDS else None
 
 
 def final_formulas(reply: str) -> list[str]:

@@ -44,6 +44,10 @@ _SECOND_THOUGHT = re.compile(rf"\W{{0,3}}(?:or|not sure)\b|{RETRACTION.pattern}"
 _ALTERNATIVE_BEFORE = re.compile(r"\b(?:or|not)\b[ $*\\(\[]{0,8}$|n't[ $*\\(\[]{1,8}$", re.IGNORECASE)
 _ALTERNATIVE_AFTER = re.compile(r"[ $*\\)\],(]{0,8}(?:or\b|\?|is (?:not|wrong|incorrect))", re.IGNORECASE)
 _REASON = re.compile(r",? \(?(?:because|since)\b|, (?:as(?! well)|which|not|so)\b", re.IGNORECASE)
+_CALLED_WRONG = re.compile(
+    r"(?:,? \(?which|[.,;]\s(?:but )?th(?:at|is)) is (?:wrong|incorrect|not (?:right|correct))\b",
+    re.IGNORECASE,
+)
 _LEAD_IN = re.compile(r"\A[*_:]{0,4}\s*(?:\$\$\n|\\\[\n)?")
 # All that stands between two marks of one statement, as in "Answer: The final answer is".
 _FILLER = re.compile(r"(?:[\s*_:,$\\(\[]|\b(?:so|the|my|final|correct|right)\b){0,40}", re.IGNORECASE)
@@ -89,6 +93,14 @@ def opening(text: str) -> Statement:
     """The first sentence."""
     first, *rest = _SENTENCE_END.split(text.lstrip(), maxsplit=1)
     return Statement(first.strip(), "".join(rest))
+
+
+def called_wrong(reply: str) -> str | None:
+    """The claim just before the last "which is wrong" or "That is wrong". The reply must be tidy."""
+    *parts, _ = _CALLED_WRONG.split(reply)
+    claims = sentences(parts[-1]) if parts else []
+    # In "24, not 25, which is wrong" the words are about the reason.
+    return claims[-1] if claims and not _REASON.search(claims[-1]) else None
 
 
 def announced(reply: str) -> Iterator[Statement]:

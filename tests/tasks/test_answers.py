@@ -169,6 +169,41 @@ def test_text_is_found_in_a_longer_reply(key):
     assert not misjudged(key, *([form.format(key) for form in forms] for forms in (right, wrong)))
 
 
+@pytest.mark.parametrize(
+    ("key", "said", "other", "choices"),
+    [
+        ("24", "24", "25", ()),
+        ("Paris", "Paris", "Rome", ()),
+        ("yes", "Yes", "no", ()),
+        ("otter", "B", "C", ANIMALS),
+    ],
+)
+def test_an_answer_that_the_reply_calls_wrong_earns_nothing(key, said, other, choices):
+    right = [
+        "{0}, which is right.",
+        "{0}, not {1}, which is wrong",
+        "Tom says {1}, which is wrong.\nAnswer: {0}",
+    ]
+    wrong = ["{0}, which is wrong", "The answer is {0}, which is not correct.", "{0}. But that is incorrect."]
+    replies = ([form.format(said, other) for form in forms] for forms in (right, wrong))
+    assert not misjudged(key, *replies, choices=choices)
+    assert verdict(key, f"{said}, which is wrong", "Which entry is wrong?", choices).correct
+
+
+def test_one_sentence_may_restate_the_question():
+    right = ["The capital is Paris.", "The capital of France is **Paris**.", "It is Paris"]
+    wrong = [
+        *["The capital is Rome.", "The capital is not Paris.", "The capital is Paris or Rome."],
+        *[
+            "The capital is Paris, Rome.",
+            "The capital is Paris. The capital is Rome.",
+            "The capital is Paris?",
+        ],
+        *["The capital of Italy is Paris.", "One guess is Paris.", "The capital is near Paris."],
+    ]
+    assert not misjudged("Paris", right, wrong, question="What is the capital of France?")
+
+
 def test_only_keys_that_look_like_formulas_are_read_as_such():
     formulas = ["[0,1)", "x-y", "(x+1)*2", "5!", r"\sqrt{2}", "2x", "y = mx + b", "2\u03c0", "sin(x)", "2xy"]
     texts = ["T-shirt", "Hi!", "2020-01-05", "1/2/2020", "3-2", "N/A", "I-95", "salt + pepper", "cat (pet)"]
