@@ -14,6 +14,7 @@ from immo.utils.terminal import console, printable
 
 _CURES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some space; the same command then resumes."),
+    errno.EFBIG: "Raise the file-size limit (ulimit -f); the same command then resumes.",
     **dict.fromkeys((errno.EACCES, errno.EROFS), "Choose a place that you may read and write."),
 }
 

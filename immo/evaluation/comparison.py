@@ -6,7 +6,7 @@ from statistics import fmean
 
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.outcomes import Outcome, accuracy_of
-from immo.evaluation.statistics import mcnemar_p, paired_interval
+from immo.evaluation.statistics import paired_test
 from immo.utils.errors import UserError
 from immo.utils.files import Record
 
@@ -45,8 +45,7 @@ def compare_outcomes(a: Sequence[Outcome], b: Sequence[Outcome]) -> Record:
         "a": accuracy_of([first for first, _ in pairs]),
         "b": accuracy_of([second for _, second in pairs]),
         "difference": fmean(differences),
-        "ci95": list(paired_interval(differences)),
-        "p_value": mcnemar_p(len(gained), len(lost)),
+        **paired_test(differences),
         "gained": gained,
         "lost": lost,
     }
@@ -62,6 +61,7 @@ def swap_drop(plain: Path, swapped: Path) -> Record:
         "drop": comparison["difference"],
         "ci95": comparison["ci95"],
         "p_value": comparison["p_value"],
+        "test": comparison["test"],
     }
 
 

@@ -19,6 +19,9 @@ VERSION = 1
 # What immo 0.1.0 stored as the `source` of every built-in society, in place of revision 1.
 _FIRST_REVISION_DIGEST = "c7bab258b6fb590f"
 
+EpisodeKey = tuple[str, int]
+"""A problem's id, and the number of its sample."""
+
 
 @dataclass(frozen=True)
 class EvalFolder:
@@ -48,18 +51,22 @@ class EvalFolder:
 
     def outcomes(self) -> list[Outcome]:
         records = read_lines(self.path / "outcomes.jsonl", VERSION)
-        return [
-            Outcome(**{name: record[name] for name in Outcome.__dataclass_fields__}) for record in records
-        ]
+        fields = Outcome.__dataclass_fields__
+        return [Outcome(**{name: record[name] for name in fields if name in record}) for record in records]
 
     def records(self) -> Iterator[Record]:
         return read_lines(self.transcripts, transcripts.VERSION)
 
-    def episodes(self) -> Iterator[Episode]:
+    def all_episodes(self) -> Iterator[Episode]:
         return (transcripts.episode_from_json(record, self.path) for record in self.records())
 
-    def begin(self, settings: Record, ids: Sequence[str]) -> set[str]:
-        """Claim the folder for these settings, and return the ids that need not run again."""
+    def episodes(self) -> Iterator[Episode]:
+        """One for each problem. Of several samples, the one that stands for their vote."""
+        chosen = {outcome.id: outcome.rollout for outcome in self.outcomes()}
+        return (episode for episode in self.all_episodes() if episode.rollout == chosen.get(episode.id, 0))
+
+    def begin(self, settings: Record, keys: Sequence[EpisodeKey]) -> set[EpisodeKey]:
+        """Claim the folder for these settings, and return the episodes that need not run again."""
         if not (self.path / "eval.json").exists():
             if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 raise UserError(f"{self.path} holds files that are not an eval's. Choose an empty folder.")
@@ -68,25 +75,25 @@ class EvalFolder:
         write_json(
             self.path / "eval.json", {"version": VERSION, "settings": settings | {"immo": version("immo")}}
         )
-        return self.collect(ids, keep_failed=False)
+        return self.collect(keys, keep_failed=False)
 
     def add(self, episode: Episode) -> None:
         rank = processes.rank()
         file = self.path / f"transcripts.rank{rank}.jsonl" if rank else self.transcripts
         append_lines(file, [transcripts.episode_to_json(episode, self.path)])
 
-    def collect(self, ids: Sequence[str], *, keep_failed: bool) -> set[str]:
+    def collect(self, keys: Sequence[EpisodeKey], *, keep_failed: bool) -> set[EpisodeKey]:
         """Bring every rank's transcripts into one file, each once and in the task's order."""
         parts = sorted(self.path.glob("transcripts.rank*.jsonl"))
         lines = {
-            record["id"]: json.dumps(record) + "\n"
+            (record["id"], record["rollout"]): json.dumps(record) + "\n"
             for file in (self.transcripts, *parts)
             for record in read_lines(file, transcripts.VERSION)
             if keep_failed or record["error"] is None
         }
-        if len(lines) < len(ids):
+        if len(lines) < len(keys):
             (self.path / "result.json").unlink(missing_ok=True)
-        write_atomically(self.transcripts, "".join(lines[id] for id in ids if id in lines))
+        write_atomically(self.transcripts, "".join(lines[key] for key in keys if key in lines))
         for part in parts:
             part.unlink()
         return set(lines)

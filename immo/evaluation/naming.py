@@ -40,6 +40,8 @@ def eval_settings(
         "swap_images": swap_images,
         "problems": digest(problems),
     }
+    if config.eval.temperature:  # A greedy eval has no such key, and so keeps the name of its folder.
+        settings["sampling"] = {"temperature": config.eval.temperature, "samples": config.eval.samples}
     return dict(json.loads(json.dumps(settings)))
 
 
@@ -57,7 +59,8 @@ def eval_folder(
         ensemble.setup,
         eval_settings(ensemble, society, problem_digests(task.examples), swap_images),
     )
-    words = [Path(task.name).stem[:40], task.split, society.name, setup.stage, "swapped" * swap_images]
+    words = [Path(task.name).stem[:40], task.split, society.name, setup.stage]
+    words += ["sampled" * ("sampling" in settings), "swapped" * swap_images]
     stem = prefix + re.sub(r"[^\w-]+", "_", "-".join(filter(None, words)))
     parent = parent or (setup.run.evals if setup.run else EVALS_WITHOUT_A_RUN)
     # An earlier release may have given the same eval another digest.

@@ -7,6 +7,7 @@ from math import fsum
 from statistics import fmean
 
 from immo.core.episode import Episode
+from immo.evaluation.baseline import constant_answer, majority_baseline
 from immo.evaluation.faithfulness import FLAG_ABOVE, observations_naming_a_choice
 from immo.evaluation.statistics import wilson_interval
 from immo.tasks import Example, Task, judge
@@ -15,11 +16,15 @@ from immo.tasks.no_credit import no_credit_warning
 from immo.utils.files import Record
 
 COSTS = ("questions", "calls", "prompt_tokens", "reply_tokens")
+COUNTS = (*COSTS, "trimmed", "observations", "naming_choices")
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`answer` is the right one, if known. `reply` is None when the episode failed."""
+    """`answer` is the right one, if known. `reply` is None when the episode failed.
+
+    given: the answer that the rules read in the reply. rollout: which of the problem's samples this is.
+    """
 
     id: str
     question: str
@@ -38,6 +43,8 @@ class Outcome:
     trimmed: int = 0
     observations: int = 0
     naming_choices: int = 0
+    given: str | None = None
+    rollout: int = 0
 
 
 def outcome_of_reply(example: Example, reply: str | None) -> Outcome:
@@ -51,6 +58,7 @@ def outcome_of_reply(example: Example, reply: str | None) -> Outcome:
         reply=reply,
         parsed=verdict.parsed,
         score=verdict.score,
+        given=verdict.answer,
     )
 
 
@@ -61,6 +69,7 @@ def outcome_of_episode(example: Example, episode: Episode, societies: Collection
     return replace(
         outcome_of_reply(example, episode.answer),
         error=episode.error,
+        rollout=episode.rollout,
         questions=episode.questions_asked,
         calls=len(replies),
         prompt_tokens=sum(reply.prompt_tokens for reply in replies),
@@ -79,7 +88,7 @@ def accuracy_of(outcomes: Sequence[Outcome]) -> Record:
         "accuracy": fmean(marks) if marks else None,
         "ci95": list(wilson_interval(fsum(marks), len(marks))) if marks else None,
         "unparsed": sum(outcome.reply is not None and not outcome.parsed for outcome in outcomes),
-        "failed": sum(outcome.reply is None for outcome in outcomes),
+        "failed": sum(outcome.reply is None or outcome.error is not None for outcome in outcomes),
     }
 
 
@@ -89,7 +98,12 @@ def summarize_replies(task: Task, outcomes: Sequence[Outcome]) -> Record:
         for group in outcome.groups:
             groups[group].append(outcome)
     warning = no_credit_warning((outcome.answer, outcome.reply, outcome.score) for outcome in outcomes)
-    return accuracy_of(outcomes) | {
+    given = {outcome.id: outcome.given for outcome in outcomes}
+    examples, scores = [example for example in task.examples if example.id in given], accuracy_of(outcomes)
+    return scores | {
+        "incomplete": scores["failed"] > 0,
+        "majority_baseline": majority_baseline(examples),
+        "constant_answer": constant_answer(examples, given),
         **({"no_credit": warning} if warning else {}),
         "unlabelled": sum(outcome.answer is None for outcome in outcomes),
         "groups": {name: accuracy_of(groups[name]) for name in group_names(task) if name in groups},

@@ -11,9 +11,10 @@ from immo.core.episode import Episode
 from immo.ensemble import Ensemble
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.naming import eval_folder
+from immo.evaluation.outcomes import Outcome
 from immo.evaluation.runner import evaluate
 from immo.evaluation.subjects import announce
-from immo.tasks import Example, Task, judge
+from immo.tasks import Example, Task
 from immo.utils import processes
 from immo.utils.errors import UserError
 from immo.utils.files import Record, write_atomically
@@ -36,7 +37,8 @@ def predict(ensemble: Ensemble, task: Task, out: Path) -> list[Record]:
     result = evaluate(ensemble, task, society=society, folder=work.path)
     if not processes.is_main_process():
         return []
-    rows = [_row(example, episode) for example, episode in zip(task.examples, work.episodes(), strict=True)]
+    voted = ensemble.config.eval.samples > 1
+    rows = [_row(*each, voted) for each in zip(task.examples, work.episodes(), work.outcomes(), strict=True)]
     try:
         write_atomically(out, _WRITERS[out.suffix.lower()](rows))
     except OSError as error:
@@ -48,12 +50,11 @@ def predict(ensemble: Ensemble, task: Task, out: Path) -> list[Record]:
     return rows
 
 
-def _row(example: Example, episode: Episode) -> Record:
+def _row(example: Example, episode: Episode, outcome: Outcome, voted: bool) -> Record:
     lines = [f"{turn.call.role}: {' '.join(turn.text.split())}" for turn in episode.turns]
-    if episode.error:
-        lines.append(f"failed: {episode.error}")
-    answer = judge(example, episode.answer).answer
-    # Where several members vote, no one model's confidence is the society's.
+    if outcome.error:
+        lines.append(f"failed: {outcome.error}")
+    # Where several members or samples vote, no one model's confidence is the society's.
     sure = [
         t.reply.confidence
         for t in episode.turns
@@ -62,10 +63,12 @@ def _row(example: Example, episode: Episode) -> Record:
     return {
         "id": example.id,
         "image": " | ".join(image.source for image in example.problem.images) or None,
-        "answer": answer,
-        "confidence": round(sure[0], 4) if len(sure) == 1 and answer is not None else None,
+        "answer": outcome.given,
+        "confidence": round(sure[0], 4)
+        if len(sure) == 1 and outcome.given is not None and not voted
+        else None,
         "monologue": "\n".join(lines),
-        "error": episode.error,
+        "error": outcome.error,
     }
 
 

@@ -1,6 +1,7 @@
 """Runs a society over a task, on every rank, and picks up where a killed eval stopped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -8,11 +9,13 @@ from typing import TypeVar
 from immo.core.episode import Episode
 from immo.ensemble import Ensemble
 from immo.evaluation.faithfulness import with_swapped_images
-from immo.evaluation.folder import EvalFolder
+from immo.evaluation.folder import EpisodeKey, EvalFolder
 from immo.evaluation.judging import ModelJudge
 from immo.evaluation.naming import eval_settings
+from immo.evaluation.outage import FailureStreaks, outage
 from immo.evaluation.outcomes import Outcome, accuracy_of, outcome_of_episode, summarize_episodes
 from immo.evaluation.problems import problem_digests
+from immo.evaluation.sampling import majority_votes, summarize_samples
 from immo.runs.folder import exclusive
 from immo.runtime import Society
 from immo.tasks import Example, Task
@@ -31,56 +34,84 @@ def evaluate(
     society: Society | None = None,
     folder: Path | None = None,
     swap_images: bool = False,
+    validating: bool = False,
 ) -> Record:
-    """The eval's JSON, on every rank. Greedy. With no `folder`, nothing is written or resumed.
+    """The eval's JSON, on every rank. With no `folder`, nothing is written or resumed.
 
     swap_images: pose each problem with another's picture.
+    validating: for training. Greedy, and a reply that fails its episode is a mistake, not an outage.
     """
-    society = society or ensemble.society()
+    society, settings = society or ensemble.society(), ensemble.config.eval
+    if validating:
+        settings = settings.model_copy(update={"samples": 1, "temperature": 0.0})
     examples = list(task.examples)
     if not examples:
         raise UserError(f"The {task.split} split of {task.name} has no problems. Choose another --split.")
-    posed = with_swapped_images(examples, ensemble.config.seed) if swap_images else examples
+    posed = {
+        e.id: e for e in (with_swapped_images(examples, ensemble.config.seed) if swap_images else examples)
+    }
     by_id = {example.id: example for example in examples}
+    keys = [(id, sample) for id in by_id for sample in range(settings.samples)]
     societies = {name for name, member in ensemble.config.members.items() if member.society}
 
-    def judged(episodes: Iterator[Episode]) -> list[Outcome]:
+    def played(done: Set[EpisodeKey]) -> Iterator[Episode]:
+        mine = processes.my_share([key for key in keys if key not in done])
+        known = {*done, *mine}
+        streaks = FailureStreaks([key for key in keys if key in known], settings.max_failures_in_a_row)
+        with closing(_play(ensemble, society, posed, mine, settings.temperature)) as episodes:
+            for episode in episodes:
+                yield episode
+                if episode.error and not (validating and episode.failed_on_reply):
+                    streaks.add((episode.id, episode.rollout), episode.error)
+
+    def judged(episodes: Iterable[Episode]) -> list[Outcome]:
         return [outcome_of_episode(by_id[episode.id], episode, societies) for episode in episodes]
 
-    def concluded(outcomes: list[Outcome], verdicts: Path | None = None) -> tuple[Record, list[Outcome]]:
-        judging: Record = {}
-        if name := ensemble.config.eval.judge:
-            outcomes, judging["judge"] = _rejudged(ModelJudge(ensemble, name, verdicts), by_id, outcomes)
-        about = {
+    def concluded(samples: list[Outcome], verdicts: Path | None = None) -> tuple[Record, list[Outcome]]:
+        errors = [sample.error for sample in samples if sample.error]
+        if len(errors) == len(samples) and settings.max_failures_in_a_row and not validating:
+            raise outage("every episode", errors)
+        about: Record = {}
+        if settings.judge:
+            samples, about["judge"] = _rejudged(
+                ModelJudge(ensemble, settings.judge, verdicts), by_id, samples
+            )
+        if settings.temperature:
+            summary = summarize_samples(samples, settings.samples)
+            about["sampling"] = {"temperature": settings.temperature} | summary
+        about |= {
             "society": society.name,
             "stage": ensemble.setup.stage,
-            "choose": ensemble.config.eval.choose,
+            "choose": settings.choose,
             "swap_images": swap_images,
         }
-        return summarize_episodes(task, outcomes) | judging | about, outcomes
+        outcomes = majority_votes(by_id, samples)
+        return summarize_episodes(task, outcomes) | about, outcomes
 
     if folder is None:
-        shares = processes.gather(judged(_play(ensemble, society, posed, set())))
+        processes.gather(None)  # Ranks must join their group at about the same time.
+        shares = processes.gather(judged(played(set())))
         return _on_main_process(lambda: concluded([outcome for share in shares for outcome in share])[0])
 
     store, problems = EvalFolder(Path(folder)), problem_digests(examples)
-    settings = eval_settings(ensemble, society, problems, swap_images)
+    identity = eval_settings(ensemble, society, problems, swap_images)
 
     def conclude() -> Record:
-        if len(store.collect(list(by_id), keep_failed=True)) < len(by_id):
+        if len(store.collect(keys, keep_failed=True)) < len(keys):
             raise UserError(
                 f"Some ranks' transcripts are not in {folder}. Every node must share that folder."
             )
-        outcomes = [replace(outcome, digest=problems[outcome.id]) for outcome in judged(store.episodes())]
-        result, outcomes = concluded(outcomes, store.verdicts)
+        samples = [replace(sample, digest=problems[sample.id]) for sample in judged(store.all_episodes())]
+        result, outcomes = concluded(samples, store.verdicts)
         store.finish(result, outcomes)
         return result | {"folder": str(folder)}
 
     with exclusive(store.path):
-        done = _on_main_process(lambda: store.begin(settings, list(by_id)))
+        done = _on_main_process(lambda: store.begin(identity, keys))
         if done:
-            say(f"{len(done)} of {len(by_id)} problems are already answered in {folder}.")
-        for episode in _play(ensemble, society, posed, done):
+            unit = "problems" if settings.samples == 1 else "samples"
+            say(f"{len(done)} of {len(keys)} {unit} are already answered in {folder}.")
+        for episode in played(done):
             store.add(episode)
         processes.gather(None)
         return _on_main_process(conclude)
@@ -99,21 +130,27 @@ def _rejudged(
         "member": judge.name,
         "model": judge.ensemble.config.members[judge.name].label,
         "accepted": sum(score > outcome.score for outcome, score in zip(by_rules, scores, strict=True)),
-        "accuracy_by_rules": accuracy_of(by_rules)["accuracy"],
+        "accuracy_by_rules": accuracy_of(majority_votes(examples, by_rules))["accuracy"],
     }
 
 
 def _play(
-    ensemble: Ensemble, society: Society, examples: Sequence[Example], done: set[str]
-) -> Iterator[Episode]:
+    ensemble: Ensemble,
+    society: Society,
+    examples: Mapping[str, Example],
+    keys: Sequence[EpisodeKey],
+    temperature: float,
+) -> Generator[Episode, None, None]:
     width = ensemble.config.eval.width
-    mine = processes.my_share([example for example in examples if example.id not in done])
-    jobs = (ensemble.job(society, example.problem, example.id) for example in mine)
-    with progress(f"eval {society.name}", len(mine)) as advance:
+    jobs = (
+        ensemble.job(society, examples[id].problem, id, rollout=sample, temperature=temperature)
+        for id, sample in keys
+    )
+    with progress(f"eval {society.name}", len(keys)) as advance:
         for count, episode in enumerate(ensemble.play(jobs, width), 1):
             yield episode
             # Episodes end in bursts. Counting a burst's first alone would overstate the time left.
-            if count % width == 0 or count == len(mine):
+            if count % width == 0 or count == len(keys):
                 advance(count % width or width)
 
 

@@ -1,10 +1,13 @@
-"""Intervals and the paired test, for scores from 0 to 1."""
+"""Intervals, the paired test and pass@k, for scores from 0 to 1."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
 
-_Z = NormalDist().inv_cdf(0.975)
+from immo.utils.files import Record
+
+_ALPHA = 0.05
+_Z = NormalDist().inv_cdf(1 - _ALPHA / 2)
 
 
 def wilson_interval(right: float, n: int) -> tuple[float, float]:
@@ -24,9 +27,25 @@ def mcnemar_p(gained: int, lost: int) -> float:
     return min(1.0, 2 * tail / (1 << flips))
 
 
-def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
-    """The 95% interval of their mean. One made-up flip each way keeps it honest when few problems flip."""
+def paired_test(differences: Sequence[float]) -> Record:
+    """The `ci95` of their mean, a `p_value` and its `test`. The interval holds 0 exactly when p >= 0.05.
+
+    The interval is the normal one. One made-up flip each way keeps it wide enough when few problems flip.
+    """
     padded = [*differences, 1.0, -1.0]
     mean = math.fsum(padded) / len(padded)
-    half = _Z * math.sqrt(math.fsum((value - mean) ** 2 for value in padded)) / len(padded)
-    return max(-1.0, mean - half), min(1.0, mean + half)
+    error = math.sqrt(math.fsum((value - mean) ** 2 for value in padded)) / len(padded)
+    low, high = max(-1.0, mean - _Z * error), min(1.0, mean + _Z * error)
+    if set(differences) <= {-1, 0, 1}:
+        test, p = "McNemar's exact test", mcnemar_p(differences.count(1), differences.count(-1))
+    else:  # McNemar's test counts flips, so it says nothing of the mean of partial credit.
+        test, p = "paired z-test", 2 * NormalDist().cdf(-abs(mean) / error)
+    # The exact test is the stricter, so there are cases in which only the interval would exclude 0.
+    if p >= _ALPHA:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return {"ci95": [low, high], "p_value": p, "test": test}
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a right one (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)

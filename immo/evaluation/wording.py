@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from immo.tasks.faults import quoted
 from immo.utils.files import Record
 
 SCORE_COLUMNS = ("n", "accuracy", "95% interval", "unparsed", "failed")
 COST_COLUMNS = ("questions", "calls", "tokens in", "tokens out")
-_NOISE_ABOVE = 0.05
 
 
 def percent(share: float | None) -> str:
@@ -22,7 +22,7 @@ def p_value(p: float) -> str:
 
 
 def score_cells(scores: Record) -> list[str]:
-    counts = [str(scores["unparsed"]), str(scores["failed"])]
+    counts = [str(scores["unparsed"]), f"{scores['failed']} (incomplete)" if scores["failed"] else "0"]
     return [str(scores["n"]), percent(scores["accuracy"]), interval(scores["ci95"]), *counts]
 
 
@@ -33,13 +33,14 @@ def cost_cells(result: Record) -> list[str]:
 
 
 def within_noise(test: Record) -> bool:
-    return bool(test["p_value"] > _NOISE_ABOVE)
+    low, high = test["ci95"]
+    return bool(low <= 0 <= high)
 
 
 def difference(value: float, test: Record) -> str:
-    """`test` has the paired `ci95` and `p_value`."""
+    """`test` holds what `paired_test` gives."""
     noise = ": within noise" if within_noise(test) else ""
-    doubt = f"95% interval {interval(test['ci95'])}, {p_value(test['p_value'])}"
+    doubt = f"95% interval {interval(test['ci95'])}, {p_value(test['p_value'])} by {test['test']}"
     return f"{100 * value:+.1f} points ({doubt}){noise}"
 
 
@@ -51,11 +52,31 @@ def swap(drop: Record) -> str:
     )
 
 
+def notes(result: Record) -> Iterator[str]:
+    """What stands beside the accuracy. Results that earlier releases stored have none of it."""
+    if baseline := result.get("majority_baseline"):
+        always = f"always answering {quoted(baseline['answer'])}"
+        yield f"Majority-class baseline: {percent(baseline['accuracy'])}, by {always}."
+    if (sampling := result.get("sampling")) and sampling["samples"] == 1:
+        yield f"Sampled at temperature {sampling['temperature']:g}."
+    elif sampling:
+        passes = "".join(f", pass@{k} {percent(share)}" for k, share in sampling["pass_at"].items())
+        yield (
+            f"The accuracy is that of a majority vote of {sampling['samples']} samples at temperature "
+            f"{sampling['temperature']:g}. Mean of the samples {percent(sampling['mean_accuracy'])}{passes}."
+        )
+
+
 def cautions(result: Record) -> Iterator[str]:
     """What a reader should know before quoting the result."""
     if result["failed"]:
         cause = next((f" The commonest cause: {error}" for error in result.get("errors", ())), "")
-        yield f"{result['failed']} episode(s) failed, and count as wrong.{cause}"
+        yield (
+            f"The result is incomplete: an episode failed in {result['failed']} problem(s), "
+            f"and a failed episode counts as wrong.{cause}"
+        )
+    if answer := result.get("constant_answer"):
+        yield f"Every answer was {quoted(answer)}, whatever the problem."
     if result.get("no_credit"):
         yield result["no_credit"]
     if judge := result.get("judge"):

@@ -105,7 +105,7 @@ def image_to_json(image: ImageRef | None, folder: Path) -> str | None:
         return None
     try:
         path = image_on_disk(image, folder / "images")
-    except (OSError, UserError):  # The episode records why it could not be read.
+    except UserError:  # The episode records why it could not be read.
         return image.source
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 

@@ -124,7 +124,9 @@ class _Trainer:
             return
         agents = self._stage.ensemble.agents
         agents.update(self._references)
-        accuracy = self.at.start_accuracy = evaluate(self._stage.ensemble, validation)["accuracy"]
+        accuracy = self.at.start_accuracy = evaluate(self._stage.ensemble, validation, validating=True)[
+            "accuracy"
+        ]
         for name, learner in self._learners.items():
             agents[name] = learner.agent
             self._references[name].prefixes.clear()
@@ -134,7 +136,7 @@ class _Trainer:
     def end_epoch(self, member: str, validation: Task) -> None:
         at, accuracy = self.at, None
         if validation.examples:
-            accuracy = evaluate(self._stage.ensemble, validation)["accuracy"]
+            accuracy = evaluate(self._stage.ensemble, validation, validating=True)["accuracy"]
             self.log.log(
                 member,
                 epoch=at.epoch,

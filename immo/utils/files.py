@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,21 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
+        with _naming_in_errors(path):
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming_in_errors(path: Path) -> Iterator[None]:
+    """The error of a full disk or a size limit does not say which file met it."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -83,7 +94,7 @@ def check_version(record: Any, newest: int, where: str) -> Record:
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     """Append JSON lines, after dropping a last line that a kill left unfinished."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    with _naming_in_errors(path), path.open("a+b") as file:
         if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":

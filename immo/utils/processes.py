@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
+
+_LONGEST_WAIT = timedelta(days=30)
 
 
 def rank() -> int:
@@ -49,13 +52,27 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on every rank. Also a barrier."""
+    """Every rank's value, in rank order, on every rank. Also a barrier, which waits for slow ranks."""
     if world_size() == 1:
         return [value]
-    from accelerate.utils import gather_object
+    from torch import distributed
+
+    values = [value] * world_size()
+    distributed.all_gather_object(values, value, group=_patient_group())
+    return values
+
+
+@cache
+def _patient_group() -> Any:
+    """Ranks may end their shares hours apart, and the default group gives up after 10 or 30 minutes.
+
+    A rank that dies is still noticed at once, because its connections close.
+    """
+    from torch import distributed
 
     accelerator()
-    return list(gather_object([value]))
+    atexit.register(_patient_group.cache_clear)  # Or its threads would outlive the default group's.
+    return distributed.new_group(backend="gloo", timeout=_LONGEST_WAIT)
 
 
 def sum_over_ranks(tensor: "Tensor") -> "Tensor":

@@ -46,4 +46,5 @@ def test_two_ranks_finish_what_a_killed_process_began_with_each_problem_once(tmp
         assert rank["in_memory"] == alone
         assert rank["stored"] == alone | {"folder": str(folder.path)}
         assert rank["fewer_than_ranks"] == 1
+        assert rank["uneven"] == [2, 2], "One rank waits for longer than the default group's timeout."
         assert "differs in" in rank["refusal"]

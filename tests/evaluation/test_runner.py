@@ -62,7 +62,7 @@ def test_stored_lines_have_the_keys_of_format_1(task, tmp_path):
     )
     assert " ".join(outcome) == (
         "version id question answer groups has_image reply parsed score error digest "
-        "questions calls prompt_tokens reply_tokens trimmed observations naming_choices"
+        "questions calls prompt_tokens reply_tokens trimmed observations naming_choices given rollout"
     )
 
 

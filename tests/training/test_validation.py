@@ -20,7 +20,7 @@ def train(warmed, monkeypatch):
 
     def run(out, accuracies, epochs=None, settings=(), source=warmed):
         scores = iter(accuracies)
-        monkeypatch.setattr(ppo, "evaluate", lambda *_: {"accuracy": next(scores)})
+        monkeypatch.setattr(ppo, "evaluate", lambda *_, **__: {"accuracy": next(scores)})
         length = f"ppo.epochs={epochs or len(accuracies) - 1}"
         summary = pipeline.ppo(request(out, BRIEF, length, *settings, source=source))
         assert next(scores, None) is None
@@ -73,7 +73,7 @@ def test_a_kept_start_without_a_warm_up_is_an_adapter_that_changes_nothing(train
 
 
 def test_a_checkpoint_without_a_start_score_has_the_starting_weights_scored(warmed, tmp_path, monkeypatch):
-    def by_weights(ensemble, _):
+    def by_weights(ensemble, *_, **__):
         return {"accuracy": sum(p.sum().item() for p in ensemble["observer"].trainable().values())}
 
     monkeypatch.setattr(ppo, "evaluate", by_weights)

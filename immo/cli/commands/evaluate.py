@@ -228,6 +228,8 @@ def _show(result: Record, as_json: bool) -> None:
     if "per_problem" in result:
         costs = zip(wording.cost_cells(result), wording.COST_COLUMNS, strict=True)
         print_text(f"\nPer problem: {', '.join(' '.join(cost) for cost in costs)}")
+    for note in wording.notes(result):
+        print_text(note)
     if swap := result.get("image_swap"):
         print_text(wording.swap(swap))
 
