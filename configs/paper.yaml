@@ -1,25 +1,22 @@
-# Vicuna-7B with BLIP-2, on one 24 GB GPU.
+# Vicuna-7B with BLIP-2, on one GPU of 24 GB or more.
 # "theirs" marks a default of the IMMO authors' released code, or a step of their method; the rest are ours.
 # Their paper's own settings were not at hand.
 members:
   reasoner:
     model: lmsys/vicuna-7b-v1.5       # theirs (they also name 1.1 and v1.2)
-    quantize: 8                       # theirs
+    quantize: auto                    # theirs is 8, which auto keeps on a card under 40 GB
     lora: {rank: 16, alpha: 32}       # theirs
     chat_format: vicuna
     gradient_checkpointing: true      # ours
     max_new_tokens: 32                # ours
     max_prompt_tokens: 768            # ours: with batch_size, it bounds the KV cache
-    batch_size: 8                     # ours
   observer:
     model: Salesforce/blip2-opt-2.7b  # theirs; Salesforce/blip2-flan-t5-xl also works
     max_new_tokens: 25                # theirs
-    quantize: 8                       # ours
+    quantize: auto                    # ours
     lora: {rank: 16, alpha: 32}       # ours
     gradient_checkpointing: true      # ours
     max_prompt_tokens: 512            # ours
-    batch_size: 16                    # ours
-    kv_cache_mb: 768                  # ours
   teacher:
     model: Qwen/Qwen2.5-7B-Instruct   # ours: open, and needs no key
 

@@ -1,6 +1,7 @@
 """A member whose weights are in this process: it samples, scores and trains."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from immo.core.episode import Call, Reply, Turn
 from immo.models.base import Base
 from immo.models.decoder import Decoder
 from immo.models.decoding import Row
+from immo.models.devices import autocasts, device_name
 from immo.models.rendering import Renderer
 from immo.models.replies import Draft, Plan
 from immo.models.scoring import Scores, score
 from immo.utils.errors import UserError
 from immo.utils.seeding import derive_seed
+from immo.utils.terminal import say
 
 
 class LocalAgent:
@@ -29,6 +32,7 @@ class LocalAgent:
         self._renderer = Renderer(self.base, settings)
         self._decoder = Decoder(name, self.base, settings.batch_size, settings.kv_cache_mb)
         self.prefixes = self._decoder.prefixes
+        self._autocasts = autocasts(settings, self.family.device)
         self._adapter: str | None = None
         self._trained = [
             p for p in self.family.model.parameters() if settings.lora is None and p.requires_grad
@@ -39,7 +43,18 @@ class LocalAgent:
     @property
     def samples_exactly(self) -> bool:
         """Whether the sampler's log-probabilities are those that scoring would give."""
-        return self.family.model.dtype == torch.float32 and not self.settings.quantize
+        return self.family.model.dtype == torch.float32 and not (self.settings.quantize or self._autocasts)
+
+    @property
+    def placement(self) -> str:
+        words = [
+            f"on {device_name(self.family.device)} in {str(self.family.model.dtype).removeprefix('torch.')}"
+        ]
+        if self._autocasts:
+            words.append("training with bfloat16 autocast")
+        if self.settings.bits:
+            words.append(f"with {self.settings.bits}-bit weights")
+        return ", ".join([*words, f"in batches of up to {self.settings.batch_size}"])
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         self._activate(training=False)
@@ -67,13 +82,20 @@ class LocalAgent:
 
     def score(self, turns: Sequence[Turn]) -> Scores:
         self._activate(training=torch.is_grad_enabled())
-        return score(self.base, self._renderer, turns)
+        with torch.autocast(self.family.device.type, torch.bfloat16) if self._autocasts else nullcontext():
+            return score(self.base, self._renderer, turns)
 
     def trainable(self, checkpointed: Iterable[str] = ()) -> dict[str, nn.Parameter]:
         """checkpointed: when training resumes, the names that these parameters were saved by."""
         self._ensure_adapter(checkpointed=checkpointed)
         if self._adapter:
             return self.base.adapter_parameters(self._adapter)
+        if self.family.model.dtype != torch.float32:
+            say(
+                f"Warning: {self.name} trains its weights in {self.settings.dtype}, where small updates "
+                "round to nothing. `dtype: auto` keeps them in float32, and a GPU multiplies in bfloat16.",
+                "yellow",
+            )
         return {name: value for name, value in self.family.model.named_parameters() if value.requires_grad}
 
     def save(self, folder: Path) -> None:

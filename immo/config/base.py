@@ -1,10 +1,18 @@
 """The base of every part's settings."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, model_validator
 
 from immo.utils.errors import unknown
+
+
+class Auto(int):
+    """A size that is written `auto`. As a default, its number holds where there is no GPU to choose by."""
+
+
+Size = Annotated[int, PlainSerializer(lambda size: "auto" if isinstance(size, Auto) else size)]
+PositiveSize = Annotated[Size, Field(gt=0)]
 
 
 class Settings(BaseModel):
@@ -25,3 +33,11 @@ class Settings(BaseModel):
             if unknown_keys:
                 raise ValueError(" ".join(unknown("key", key, cls.model_fields) for key in unknown_keys))
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_auto_to_the_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        sizes = {name for name, field in cls.model_fields.items() if isinstance(field.default, Auto)}
+        return {key: value for key, value in values.items() if not (key in sizes and value == "auto")}

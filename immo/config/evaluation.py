@@ -2,15 +2,15 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from immo.config.base import Settings
+from immo.config.base import Auto, PositiveSize, Settings
 from immo.core.episode import Choose
 
 
 class EvalSettings(Settings):
     choose: Choose = "constrained"
     """How a local model picks a choice: decoding restricted to them, their likelihood, or free text."""
-    width: PositiveInt = 32
-    """Episodes under way at once."""
+    width: PositiveSize = Auto(32)
+    """Episodes under way at once. auto fills the members' batches on a GPU, and is 32 without one."""
     judge: str | None = None
     """The member who gives a second opinion on open answers that the rules find wrong."""
     temperature: NonNegativeFloat = 0.0

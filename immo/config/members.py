@@ -2,7 +2,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from immo.config.base import Settings
+from immo.config.base import Auto, PositiveSize, Settings, Size
 from immo.config.endpoint import EndpointSettings
 
 Stage = Literal["base", "sft", "ppo"]
@@ -81,9 +81,15 @@ class MemberSettings(Settings):
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is bfloat16 for LoRA on CUDA, otherwise float32. A CPU without bfloat16 uses float32 for it."""
-    quantize: Literal[4, 8] | None = None
-    """Hold the language model's frozen weights in this many bits, through bitsandbytes."""
+    """auto is bfloat16 on a GPU that has it (with `lora: null`, by autocast), otherwise float32.
+
+    A CPU without bfloat16 uses float32 for it.
+    """
+    quantize: Literal[4, 8, "auto"] | None = None
+    """Hold the language model's frozen weights in this many bits, through bitsandbytes.
+
+    auto is 8, unless the GPU has room to train without it.
+    """
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     chat_format: Literal["auto", "vicuna", "plain"] = "auto"
@@ -92,10 +98,10 @@ class MemberSettings(Settings):
     """auto uses an endpoint's tool calls, or a template's if they are JSON; plain is `name(arguments)`."""
     trust_remote_code: bool = False
     """Let the model's repository run its own code."""
-    batch_size: PositiveInt = 32
-    """The most replies generated together."""
-    kv_cache_mb: int = 1024
-    """Memory for prompt prefixes kept between calls. 0 turns the reuse off."""
+    batch_size: PositiveSize = Auto(32)
+    """The most replies generated together. auto fits the GPU's free memory, and is 32 without one."""
+    kv_cache_mb: Size = Auto(1024)
+    """Memory for prompt prefixes kept between calls. 0 turns the reuse off. auto is 1024 without a GPU."""
     feature_cache_mb: int = 512
     """Memory for image features. 0 turns the cache off, on disk too."""
 
@@ -121,6 +127,10 @@ class MemberSettings(Settings):
     @property
     def is_local(self) -> bool:
         return self.kind == "language" and bool(self.build or (self.model and not self.endpoint))
+
+    @property
+    def bits(self) -> int | None:
+        return 8 if self.quantize == "auto" else self.quantize
 
     @property
     def label(self) -> str:

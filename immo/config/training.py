@@ -2,7 +2,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from immo.config.base import Settings
+from immo.config.base import Auto, PositiveSize, Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Number = TypeVar("Number", int, float)
@@ -28,8 +28,8 @@ class PrepSettings(Settings):
     """See `min_accepted`."""
     direct_share: Share = 0.1
     """The share of problems that also get a dialogue without an image, the Observer's part as context."""
-    width: PositiveInt = 16
-    """Problems under way at once."""
+    width: PositiveSize = Auto(16)
+    """Problems under way at once. auto fills the members' batches on a GPU, and is 16 without one."""
 
 
 class CheckpointSettings(Settings):
@@ -53,8 +53,11 @@ class UpdateSettings(Settings):
     """One rate, or one by member (those not named get the smallest)."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
-    micro_batch_tokens: PositiveInt = 2048
-    """Tokens, padding included, in one forward pass. It changes memory use, not the update."""
+    micro_batch_tokens: PositiveSize = Auto(2048)
+    """Tokens, padding included, in one forward pass. It changes memory use, not the update.
+
+    auto fits the GPU's free memory, and is 2048 without one.
+    """
 
 
 class SftSettings(UpdateSettings):

@@ -2,16 +2,22 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from immo.config.base import Auto
+from immo.config.loading import Values
 from immo.config.members import Stage
 from immo.config.schema import Config
+from immo.config.sizes import auto_keys, with_chosen
 from immo.core.episode import Agent, Episode, Problem
-from immo.ensemble.casting import cast_society, nested_society, warn_of_misspelt_role
+from immo.ensemble.casting import cast_society, members_of, nested_society, warn_of_misspelt_role
 from immo.ensemble.setup import Setup, resolve_setup
 from immo.runtime import Job, Runtime, Society, ToolLimits
+from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
 
 @dataclass
@@ -24,6 +30,7 @@ class Ensemble:
     setup: Setup
     agents: dict[str, Agent | Society] = field(default_factory=dict)
     reproducible: bool = False
+    _fitted: bool = False
 
     @property
     def config(self) -> Config:
@@ -44,6 +51,23 @@ class Ensemble:
             warn_of_misspelt_role(role.partition("/")[0], society.roles)
         return society
 
+    def fit(self, stage: str = "eval", speakers: Iterable[str] = ()) -> None:
+        """Chooses the `auto` settings, once, for the configured society and any further `speakers`."""
+        if self._fitted:
+            return
+        names = list(speakers)
+        with suppress(UserError):  # Another society may be the one that plays.
+            names = members_of(self.setup, self.society()) + names
+        if stage != "eval" or any(self._may_be_local(name) for name in names):
+            from immo.ensemble.sizing import choose_sizes
+
+            self.choose(choose_sizes(self.setup, names, stage) if auto_keys(self.config) else {})
+            self._fitted = True
+
+    def choose(self, values: Values) -> None:
+        """Gives `auto` settings these values, by key."""
+        self.setup = replace(self.setup, config=with_chosen(self.config, values))
+
     def job(self, society: Society, problem: Problem, id: str = "0", **fields: Any) -> Job:
         """An episode as eval plays it. `fields` replace any of its settings that they do not leave None."""
         given = {name: value for name, value in fields.items() if value is not None}
@@ -56,6 +80,9 @@ class Ensemble:
         return Job(society, problem, id, **(defaults | given))
 
     def play(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
+        if isinstance(width, Auto) and not self._fitted:  # eval.width, read before it was chosen.
+            self.fit()
+            width = self.config.eval.width
         for agent in self.agents.values() if self.reproducible else ():
             if hasattr(agent, "prefixes"):
                 agent.prefixes.clear()
@@ -65,9 +92,14 @@ class Ensemble:
         self.agents.pop(name, None)
         gc.collect()
 
+    def _may_be_local(self, name: str) -> bool:
+        return name not in self.agents and (
+            self.config.members[name].is_local or bool(self.config.members[name].run)
+        )
+
     def _load(self, name: str) -> Agent | Society:
         """Each kind is imported only if it speaks, since torch and the openai client take seconds."""
-        member, weights, seed = self.setup.resolve(name)
+        member, _, seed = self.setup.resolve(name)
         if society := nested_society(self.setup, member):
             return society
         if member.kind != "language":
@@ -84,7 +116,10 @@ class Ensemble:
             return EndpointAgent(member)
         from immo.agents.local import LocalAgent
 
-        return LocalAgent(name, member, weights, seed)
+        self.fit(speakers=[name])
+        agent = LocalAgent(name, *self.setup.resolve(name))
+        say(f"{name} runs {agent.placement}")
+        return agent
 
 
 def open_ensemble(

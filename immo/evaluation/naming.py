@@ -23,8 +23,10 @@ def eval_settings(
     ensemble: Ensemble, society: Society, problems: Mapping[str, str], swap_images: bool
 ) -> Record:
     """Only evals that agree on these may share a folder. Loads no model."""
+    speakers = members_of(ensemble.setup, society)
+    if any(ensemble.config.members[name].quantize == "auto" for name in speakers):
+        ensemble.fit(speakers=speakers)
     setup, config = ensemble.setup, ensemble.config
-    speakers = members_of(setup, society)
     built_in = BUILT_IN.get(society.name) is society.function
     source = Path(society.function.__code__.co_filename)
     settings = {

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -61,7 +61,7 @@ class FeatureCache:
         for start in range(0, len(missing), size or 1):
             batch = missing[start : start + size]
             pixels_BCHW = torch.stack([self._pixels(hashed) for hashed in batch])
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not self._frozen):
+            with self._for_keeping() if self._frozen else contextlib.nullcontext():
                 features_BND = self._family.encode_images(
                     pixels_BCHW.to(self._family.device, self._family.model.dtype)
                 )
@@ -73,6 +73,12 @@ class FeatureCache:
         return [
             torch.cat([placed[hashed.digest] for hashed in images]) if images else None for images in rows
         ]
+
+    @contextlib.contextmanager
+    def _for_keeping(self) -> Iterator[None]:
+        """Kept features are the same whether sampling or training first asks for them."""
+        with torch.no_grad(), torch.autocast(self._family.device.type, enabled=False):
+            yield
 
     def _pixels(self, hashed: HashedImage) -> Tensor:
         pixels = None if self._frozen else self._memory.get(hashed.digest)

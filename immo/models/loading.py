@@ -1,7 +1,6 @@
 """From a member's settings to a model on its device."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -16,39 +15,18 @@ from immo.models.adapters import StartingAdapter, load_into
 from immo.models.attention import attend_without_repeating
 from immo.models.building import build
 from immo.models.cpu_linear import speed_up_frozen_linears
+from immo.models.devices import choose_device, choose_dtype
 from immo.models.failures import explaining_load_errors
 from immo.models.families import Family, family_of
+from immo.models.int8 import keep_inputs_unrounded
 from immo.models.processors import load_processor
 from immo.utils.errors import UserError, import_extra
 from immo.utils.terminal import say
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted in ("auto", "cuda") and torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-    if wanted == "auto":
-        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=wanted).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(f"The device {wanted!r} is not available here. Set `device: auto`.") from error
-
-
-def choose_dtype(settings: MemberSettings, config: Any, device: torch.device) -> torch.dtype:
-    if settings.dtype == "auto":
-        # Weights that train stay in float32: in bfloat16, small updates round to nothing.
-        halved = device.type == "cuda" and settings.lora is not None and torch.cuda.is_bf16_supported()
-        return torch.bfloat16 if halved else torch.float32
-    if settings.dtype == "float16" and config.get_text_config().model_type == "t5":
-        raise UserError(
-            f"{settings.label} gives NaN in float16, as all T5 models do. Use bfloat16 or float32."
-        )
-    if settings.dtype == "bfloat16" and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
-        return torch.float32
-    dtype: torch.dtype = getattr(torch, settings.dtype)
-    return dtype
+# peft imports bitsandbytes for any adapter. On some CPUs it then asks for a 4-bit kernel that we never use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def read_config(source: str, settings: MemberSettings) -> tuple[Any, StartingAdapter | None]:
@@ -97,6 +75,7 @@ def load_family(
             settings.lora is None and (settings.train_vision or not family.layers.is_vision(name))
         )
     _zero_dropout(model)
+    keep_inputs_unrounded(model)
     for module in model.modules():
         # On its first use without gradients, a 4-bit layer would repack itself into a form that has none.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -129,11 +108,9 @@ def _pretrained(
         options["use_safetensors"] = True
     if settings.quantize:
         import_extra("bitsandbytes", "quantize")
-        # It would remark on a cast at every 8-bit product.
-        logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
         options["quantization_config"] = hf.BitsAndBytesConfig(
-            load_in_4bit=settings.quantize == 4,
-            load_in_8bit=settings.quantize == 8,
+            load_in_4bit=settings.bits == 4,
+            load_in_8bit=settings.bits == 8,
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=options["dtype"],
             llm_int8_skip_modules=[

@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from immo.config.loading import Values, flatten
 from immo.config.schema import Config
+from immo.config.sizes import auto_keys, values_at
 from immo.ensemble import Ensemble, open_ensemble
 from immo.ensemble.casting import members_of
 from immo.ensemble.identity import differences, member_identity, model_differences
@@ -43,10 +44,23 @@ class Stage:
     run: Run
     ensemble: Ensemble
     interrupted: int = 0
+    _chosen: Values = field(default_factory=dict)
 
     @property
     def config(self) -> Config:
         return self.ensemble.config
+
+    def fit(self) -> None:
+        """Chooses the `auto` settings. A run keeps its `quantize`, and a stage that resumes all its sizes."""
+        keys = auto_keys(self.config)
+        stored = values_at(self.run.config, keys) if self.run.exists else {}
+        kept = {key: value for key, value in stored.items() if key.endswith(".quantize")}
+        if self._has_progress():  # immo 0.1.0 recorded no `chosen`: its config holds the numbers.
+            kept = stored | self.run.stage(self.name).get("chosen", {})
+        self.ensemble.choose(kept)
+        self.ensemble.fit(self.name)
+        self._chosen = processes.gather(values_at(self.config, keys) | kept)[0]
+        self.ensemble.choose(self._chosen)
 
     def begin(self, task: Task | None = None, inputs: Iterable[Path] = ()) -> None:
         """Record the settings, or refuse those that differ from the ones this stage began with."""
@@ -71,7 +85,11 @@ class Stage:
         if processes.is_main_process():
             self.run.save_config(self._config_to_store(task))
             self.run.update_stage(
-                self.name, settings=settings, finished=False, task=task and _located(task.name)
+                self.name,
+                settings=settings,
+                chosen=self._chosen,
+                finished=False,
+                task=task and _located(task.name),
             )
 
     def finish(self, summary: Record) -> None:
@@ -206,6 +224,7 @@ def open_stage(name: Name, request: Request) -> Iterator[Stage]:
             ensemble.setup = replace(ensemble.setup, weights=_warmed_weights(run, ensemble.setup))
         ensemble.reproducible = True
         stage = Stage(name, run, ensemble)
+        stage.fit()
         with _catching_signals(stage):
             yield stage
 

@@ -15,7 +15,7 @@ from immo.config.schema import Config
 from immo.ensemble import Ensemble, Setup
 from immo.ensemble.identity import member_identity, model_differences
 from immo.export.members import write_member
-from immo.training.footprint import member_footprint
+from immo.models.footprint import footprint_of
 from immo.training.learner import Learner
 from immo.utils.errors import UserError
 from tests import architectures, tiny
@@ -51,7 +51,7 @@ def test_an_adapter_is_evaluated_trained_on_and_exported_on_its_own_base(model_t
     assert_equals_generate(
         LocalAgent("m", settings.model_copy(update={"lora": None})), calls, adapted, processor
     )
-    assert member_footprint(settings, "sft", 64)["trained_parameters"] == sum(
+    assert footprint_of(settings, True).trained_parameters == sum(
         parameter.numel() for parameter in agent.trainable().values()
     )
 

@@ -17,7 +17,7 @@ from immo.core.episode import Call, ImageRef, Message, Reply, Turn
 from immo.core.images import open_image
 from immo.ensemble import Ensemble, Setup
 from immo.export.members import write_member
-from immo.training.footprint import member_footprint
+from immo.models.footprint import footprint_of
 from immo.training.learner import Learner
 from immo.training.rollouts import Trajectory
 from immo.training.update import update
@@ -168,7 +168,7 @@ def test_an_architecture_samples_trains_and_exports(model_type, pictures, tmp_pa
     assert moved_by(lambda: learner.step(tokens=1), agent.family.model) == own
     with torch.no_grad():
         assert agent.score(taught).logprobs_N.sum() > before
-    assert member_footprint(settings, "sft", 64)["trained_parameters"] == sum(
+    assert footprint_of(settings, True).trained_parameters == sum(
         parameter.numel() for parameter in agent.trainable().values()
     )
 

@@ -53,13 +53,15 @@ def test_each_member_changes_in_its_own_epochs_only(warmed, tmp_path):
     assert logged <= steps(tmp_path)[0].keys()
 
 
-@pytest.mark.parametrize("observer", ["blip2-opt", "blip2-t5"])
-def test_the_paper_presets_path_runs_and_its_kl_starts_at_zero(observer, tmp_path, cli):
-    """Pretrained folders, LoRA, checkpointing and Vicuna's format. The reference is SFT, not the base."""
+@pytest.mark.parametrize(
+    ("observer", "quantize"), [("blip2-opt", "auto"), ("blip2-t5", "8"), ("blip2-opt", "null")]
+)
+def test_the_paper_presets_path_runs_and_its_kl_starts_at_zero(observer, quantize, tmp_path, cli):
+    """Model folders, 8 bits, LoRA, checkpointing and Vicuna's format. The reference is SFT, not the base."""
     reasoner = tiny.saved_model("llama", tmp_path / "vicuna")
     (tmp_path / "vicuna" / "chat_template.jinja").unlink()
     members = {"reasoner": reasoner, "observer": tiny.saved_model(observer, tmp_path / "blip")}
-    settings = [f"members.{name}={{model: {path}, quantize: null}}" for name, path in members.items()]
+    settings = [f"members.{name}={{model: {path}, quantize: {quantize}}}" for name, path in members.items()]
     settings += ["prep={task: shapes-source, teacher: rules}", "ppo.task=shapes", "sft.learning_rate=0.01"]
     settings += ["ppo.validation_size=0"]
     words = [

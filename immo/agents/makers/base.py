@@ -15,8 +15,8 @@ from immo.config.base import Settings
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Reply
 from immo.core.works import Work
+from immo.models.devices import choose_device
 from immo.models.failures import explaining_load_errors
-from immo.models.loading import choose_device
 from immo.utils.errors import UserError
 from immo.utils.files import write_atomically
 

@@ -38,6 +38,7 @@ def stage_command(stage: str) -> Callable[..., None]:
         trust: options.TrustOption = False,
         as_json: options.JsonOption = False,
     ) -> None:
+        from immo.ensemble.casting import members_of
         from immo.training import pipeline
         from immo.training.stage import Request
 
@@ -47,9 +48,10 @@ def stage_command(stage: str) -> Callable[..., None]:
         request = Request(out, config, source, cast, changes, overrides or (), trust)
         if dry_run:
             ensemble = request.ensemble()
-            from immo.training.footprint import footprint
+            speakers = members_of(ensemble.setup, ensemble.society())
+            from immo.ensemble import sizing
 
-            plan = footprint(ensemble, stage)
+            plan = sizing.plan(ensemble.setup, speakers, stage)
             return print_json(plan) if as_json else _print_plan(plan)
         summary = getattr(pipeline, stage)(request)
         if processes.is_main_process():
@@ -73,4 +75,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
             for name, member in plan["members"].items()
         ],
     )
-    print_text(f"Estimated peak: {plan['peak_gib']:.1f} GiB. Nothing was loaded or written.")
+    for key, value in plan["chosen"].items():
+        print_text(f"auto: {key} = {'null' if value is None else value}")
+    peak = f"{plan['peak_gib']:.1f} of {plan['card_gib']:.0f} GiB"
+    print_text(f"Estimated peak: {peak}. Nothing was loaded or written.")

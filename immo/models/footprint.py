@@ -1,0 +1,155 @@
+"""What one member downloads, trains and holds in memory, worked out from its model's config alone."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers as hf
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from immo.config.members import MemberSettings
+from immo.models.adapters import StartingAdapter
+from immo.models.building import build
+from immo.models.families import GeneralVlm, family_of
+from immo.models.families.base import has_only_attention
+from immo.models.layers import Layers
+from immo.models.loading import read_config, without_weights
+from immo.utils.errors import UserError
+from immo.utils.files import Record
+from immo.utils.yaml_files import read_yaml
+
+_GIB = 2**30
+# The weight, its gradient and that gradient's flat copy, and Adam's two moments, all in float32.
+_BYTES_PER_TRAINED = 20
+_SHAPES = Path(__file__).with_name("shapes.yaml")
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """In bytes. row_bytes: a row's states at their longest. refusal: why it cannot train, if so."""
+
+    download: int
+    weights: int
+    trained_parameters: int
+    refusal: str
+    per_token: int
+    longest: int
+    row_bytes: int
+    keeps_prefixes: bool
+    per_trained_token: int
+
+    def record(self, member: MemberSettings, trained_in: str | None, micro_batch_tokens: int) -> Record:
+        if trained_in and self.refusal:
+            raise UserError(self.refusal)
+        trained, has_reference = self.trained_parameters * bool(trained_in), trained_in == "ppo"
+        if member.lora:
+            training = (_BYTES_PER_TRAINED + 4 * has_reference) * trained
+        else:
+            training = (_BYTES_PER_TRAINED - 4) * trained + self.weights * has_reference
+        kept = member.kv_cache_mb * 2**20 * self.keeps_prefixes
+        activations = bool(trained_in) * max(micro_batch_tokens, self.longest) * self.per_trained_token
+        return {
+            "model": member.label,
+            "trained_parameters": trained,
+            "download_gib": self.download / _GIB,
+            "weights_gib": self.weights / _GIB,
+            "training_gib": training / _GIB,
+            "kv_bytes_per_token": self.per_token,
+            "kv_cache_gib": (member.batch_size * self.row_bytes + kept) / _GIB,
+            "kv_kept_gib": kept / _GIB,
+            "activations_gib": activations / _GIB,
+        }
+
+
+def footprint_of(member: MemberSettings, has_bfloat16: bool) -> Footprint:
+    """On a GPU, wherever this is asked."""
+    return _footprint(member.model_dump_json(exclude={"batch_size", "kv_cache_mb"}), has_bfloat16)
+
+
+@lru_cache(maxsize=32)
+def _footprint(settings: str, has_bfloat16: bool) -> Footprint:
+    member = MemberSettings.model_validate_json(settings)
+    config, start = _config(member)
+    family, text = family_of(config), config.get_text_config()
+    model = without_weights(config, member.trust_remote_code)
+    layers = family.layers_of(model)
+    halved = bool(member.lora and has_bfloat16) if member.dtype == "auto" else member.dtype != "float32"
+    width = 2 if halved else 4
+
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    weights = width * sum(sizes.values())
+    if member.bits:
+        linear = sum(model.get_submodule(path).weight.numel() for path in layers.linear)
+        weights -= int((width - member.bits / 8 - 1 / 64) * linear)
+    try:
+        trained, refusal = _trained_parameters(member, model, layers, start), ""
+    except UserError as error:
+        trained, refusal = 0, str(error)
+
+    per_token = _cached_per_token(text) * width
+    longest = (
+        member.max_prompt_tokens + member.max_new_tokens + bool(member.thinking) * member.max_thought_tokens
+    )
+    # A layer keeps about 24 vectors a token for the backward pass; with checkpointing, all but one keep 1.
+    vectors = 24 + text.num_hidden_layers * (1 if member.gradient_checkpointing else 24)
+    return Footprint(
+        download=0 if member.build else sum(sizes.values()) * (config.dtype or torch.float32).itemsize,
+        weights=weights,
+        trained_parameters=trained,
+        refusal=refusal,
+        per_token=per_token,
+        longest=longest,
+        row_bytes=longest * per_token + _delta_net_bytes(text),
+        keeps_prefixes=family is not GeneralVlm and has_only_attention(text),
+        per_trained_token=vectors * text.hidden_size * width + 4 * text.vocab_size,
+    )
+
+
+def _config(member: MemberSettings) -> tuple[Any, StartingAdapter | None]:
+    if member.build:
+        return build(member.build, 0)[0].config, None
+    if shape := read_yaml(_SHAPES).get(member.model or ""):
+        return hf.AutoConfig.for_model(**shape), None
+    return read_config(member.model or "", member)
+
+
+def _trained_parameters(
+    member: MemberSettings, model: Any, layers: Layers, start: StartingAdapter | None
+) -> int:
+    if member.lora and not start:
+        layers.check_targets(member.lora.targets, member.label)
+        targets = (model.get_submodule(path) for path in layers.lora_targets(member.lora.targets))
+        return sum(member.lora.rank * sum(layer.weight.shape) for layer in targets)
+    if member.lora and start:
+        with torch.device("meta"):
+            peft.inject_adapter_in_model(start.config(), model)
+    return sum(
+        parameter.numel()
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and (member.train_vision or not layers.is_vision(name))
+    )
+
+
+def _cached_per_token(text: Any) -> int:
+    """Keys and values, over the layers that have their own."""
+    total = 0
+    for kind, layer in zip(get_layer_types_and_kwargs(text)[0], text.per_layer_config, strict=False):
+        if kind not in ("linear_attention", "conv", "dummy") and hasattr(layer, "num_attention_heads"):
+            heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+            total += (
+                2
+                * heads
+                * (getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads)
+            )
+    return total
+
+
+def _delta_net_bytes(text: Any) -> int:
+    """A row's recurrent state, which is held in float32. Other kinds of recurrent state are far smaller."""
+    names = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+    layers = get_layer_types_and_kwargs(text)[0].count("linear_attention")
+    return int(4 * layers * math.prod(getattr(text, name, 0) for name in names))
