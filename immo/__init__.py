@@ -1,7 +1,7 @@
 """Societies of mind as plain async functions, whose members can be trained."""
 
 from immo.agents.tools import Tools, calculator, zoom
-from immo.api import Mind, load
+from immo.api import Evaluation, Mind, Training, evaluate, load, ppo, sft
 from immo.core.episode import Episode, ImageRef, Message, Problem, Turn
 from immo.core.images import image_from
 from immo.runtime import Role
@@ -9,16 +9,21 @@ from immo.utils.errors import UserError
 
 __all__ = [
     "Episode",
+    "Evaluation",
     "ImageRef",
     "Message",
     "Mind",
     "Problem",
     "Role",
     "Tools",
+    "Training",
     "Turn",
     "UserError",
     "calculator",
+    "evaluate",
     "image_from",
     "load",
+    "ppo",
+    "sft",
     "zoom",
 ]

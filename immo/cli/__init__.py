@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from immo.cli import demo
-from immo.cli.commands import ask, economy, evaluate, export, inspect, predict, report, serve, society, train
+from immo.cli.commands import (
+    ask,
+    economy,
+    evaluate,
+    export,
+    inspect,
+    predict,
+    report,
+    serve,
+    society,
+    sweep,
+    train,
+)
+from immo.cli.repeats import CommandWarningOfRepeats
 from immo.utils.errors import UserError
 from immo.utils.terminal import console, printable
 
@@ -42,7 +55,7 @@ def build_app() -> typer.Typer:
     app.command("eval")(evaluate.eval_command)
     app.command("score")(evaluate.score_command)
     app.command("compare")(evaluate.compare_command)
-    app.command("sweep")(evaluate.sweep_command)
+    app.command("sweep")(sweep.sweep_command)
     app.command("inspect")(inspect.inspect)
     app.command("ask")(ask.ask)
     app.command("predict")(predict.predict_command)
@@ -55,6 +68,8 @@ def build_app() -> typer.Typer:
     group.command("list")(society.list_societies)
     group.command("run")(society.run_society)
     app.add_typer(group, name="society")
+    for command in (*app.registered_commands, *group.registered_commands):
+        command.cls = CommandWarningOfRepeats
     return app
 
 

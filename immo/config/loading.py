@@ -94,3 +94,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Values:
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
     return flat
+
+
+def leaves(values: Mapping[str, Any]) -> Values:
+    """Flattened, with each item of a list under a key of its own."""
+    flat: Values = {}
+    for key, value in flatten(values).items():
+        is_list = isinstance(value, list | tuple)
+        flat |= leaves({f"{key}.{n}": item for n, item in enumerate(value)}) if is_list else {key: value}
+    return flat

@@ -213,9 +213,11 @@ class Turn:
         return self.reply.text
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Episode:
     """One run of a society on one problem. `answer` is None exactly when `error` says why.
+
+    It prints as a transcript, and a notebook shows it as a table.
 
     failed_on_reply: the society raised after a reply, and no member's agent, file or connection had failed.
     """
@@ -232,6 +234,16 @@ class Episode:
     @property
     def questions_asked(self) -> int:
         return sum(a.call.kind == "ask" and b.call.kind == "observe" for a, b in pairwise(self.turns))
+
+    def __repr__(self) -> str:
+        from immo.core.display import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from immo.core.display import as_html
+
+        return as_html(self)
 
 
 class Agent(Protocol):

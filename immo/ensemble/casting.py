@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 
 from immo.config.members import MemberSettings
-from immo.ensemble.setup import Setup, leaves
+from immo.ensemble.setup import Setup
+from immo.ensemble.trust import texts
 from immo.runtime import Cast, Society, SocietyFunction
 from immo.societies.catalog import BUILT_IN, find_society
 from immo.utils.errors import UserError
@@ -24,8 +25,8 @@ def cast_society(
     short_name = society if isinstance(society, str) and not names_a_file(society) else function.__name__
     stored = {k: v for k, v in setup.config.societies.get(short_name, {}).items() if k not in settings}
     settings = {**with_functions(stored), **settings}
-    for value in leaves(settings).values():
-        if isinstance(value, str) and ".py:" in value:  # A tool's file is imported as the setting is read.
+    for value in texts(settings):
+        if ".py:" in value:  # A tool's file is imported as the setting is read.
             setup.require_trusted(value)
     return Society(function, settings, cast, short_name)
 

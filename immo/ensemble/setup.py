@@ -1,17 +1,17 @@
 """Which config and which weights a command means, and what in them may be trusted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from immo.config.loading import Values, flatten, merge, parse_overrides, read_values, validate
 from immo.config.members import MemberSettings, Stage
 from immo.config.schema import Config
 from immo.ensemble.identity import member_identity, model_differences
+from immo.ensemble.trust import remembered, risks, texts
 from immo.runs.folder import Run
 from immo.utils.errors import UserError, unknown
-from immo.utils.plugins import is_reference, names_a_file
 from immo.utils.terminal import say
 
 DEFAULT_PRESET = "small"
@@ -19,21 +19,25 @@ DEFAULT_PRESET = "small"
 
 @dataclass(frozen=True)
 class Setup:
-    """distrusted: code and addresses that only a run folder names."""
+    """foreign: code and addresses that only a run folder names, and that the user did not put there."""
 
     config: Config
     weights: Mapping[str, Path] = field(default_factory=dict)
     run: Run | None = None
     stage: Stage = "base"
-    distrusted: frozenset[str] = frozenset()
+    foreign: frozenset[str] = frozenset()
     trust: bool = False
 
     def require_trusted(self, value: str) -> str:
-        if value in self.distrusted:
+        if value in self.foreign and not self.trust:
             raise UserError(
                 f"The run folder asks to run or contact {value!r}. If you trust the folder, add --trust."
             )
         return value
+
+    def naming(self, *given: object) -> Self:
+        """What the caller names is no longer something that only the run folder names."""
+        return replace(self, foreign=self.foreign - set(texts(given)))
 
     def resolve(self, name: str) -> tuple[MemberSettings, Path | None, int]:
         """A member's settings, trained weights and seed, following `run:` to the run that trained it."""
@@ -47,7 +51,7 @@ class Setup:
                 raise UserError(f"{member.run} took {origin} from another run. Name that run itself.")
             settings, weights, seed = source.resolve(origin)
             return settings, self.weights.get(name, weights), seed
-        for value in _risks(member.model_dump()):
+        for value in risks(member.model_dump()):
             self.require_trusted(value)
         return member, self.weights.get(name), self.config.seed
 
@@ -86,8 +90,8 @@ def resolve_setup(
     }
     for name in folder.weights(stage).keys() - weights.keys():
         say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
-    distrusted = set() if trust else _risks(stored.model_dump()) - set(map(str, leaves(given).values()))
-    return Setup(merged, weights, folder, stage, frozenset(distrusted), trust)
+    foreign = risks(stored.model_dump()) - set(texts(given)) - remembered(folder)
+    return Setup(merged, weights, folder, stage, frozenset(foreign), trust)
 
 
 def same_base(a: MemberSettings, b: MemberSettings) -> bool:
@@ -101,25 +105,3 @@ def _is_copy(run: Run, name: str, stage: str, config: Config) -> bool:
         return False
     now = flatten(member_identity(Setup(config), name), f"members.{name}.")
     return not model_differences(run.stage(stage).get("settings", {}), now, name)
-
-
-def _risks(values: Mapping[str, Any]) -> set[str]:
-    flat = leaves(values)
-    risks = set()
-    for key, value in flat.items():
-        if is_reference(value):  # It runs only if the caller has handed over that very function.
-            continue
-        if isinstance(value, str) and (names_a_file(value) or key.endswith("endpoint.url")):
-            risks.add(value)
-        elif key.endswith("trust_remote_code") and value:
-            risks.add(str(flat.get(key.removesuffix("trust_remote_code") + "model")))
-    return risks
-
-
-def leaves(values: Mapping[str, Any]) -> Values:
-    """Flattened, with each item of a list under a key of its own."""
-    flat: Values = {}
-    for key, value in flatten(values).items():
-        is_list = isinstance(value, list | tuple)
-        flat |= leaves({f"{key}.{n}": item for n, item in enumerate(value)}) if is_list else {key: value}
-    return flat

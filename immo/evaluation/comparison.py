@@ -1,4 +1,4 @@
-"""Two evals side by side, on the problems that both posed."""
+"""Evals side by side, on the problems that both of a pair posed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,10 @@ from statistics import fmean
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.outcomes import Outcome, accuracy_of
 from immo.evaluation.statistics import paired_test
+from immo.runs.folder import Run
 from immo.utils.errors import UserError
 from immo.utils.files import Record
+from immo.utils.terminal import say
 
 
 def compare(a: Path, b: Path, *, only_with_images: bool = False) -> Record:
@@ -20,6 +22,48 @@ def compare(a: Path, b: Path, *, only_with_images: bool = False) -> Record:
     comparison = compare_outcomes(*sides)
     comparison["a"]["folder"], comparison["b"]["folder"] = str(a), str(b)
     return comparison
+
+
+def versus(first: Path, other: Path) -> Record:
+    """The paired test alone."""
+    comparison = compare(first, other)
+    return {key: comparison[key] for key in ("n", "left_out", "difference", "ci95", "p_value", "test")}
+
+
+def evals_of(folders: Sequence[Path]) -> list[Path]:
+    """A run stands for its newest eval of its latest weights, on problems that all the others posed too."""
+    found = [_finished_evals(Run.open(path)) if Run(path).exists else [EvalFolder(path)] for path in folders]
+    if not any(Run(path).exists for path in folders):
+        return list(folders)
+    for evals in found:
+        evals[0].result()
+    posed = [{each.settings()["problems"]: each for each in reversed(evals)} for evals in found]
+    shared = (p for each in found[0] if all((p := each.settings()["problems"]) in other for other in posed))
+    if (problems := next(shared, None)) is None:
+        raise UserError(
+            "They have no eval of the same problems. Run `immo eval` on each with one --task, --split "
+            "and --limit, or name the evals' own folders."
+        )
+    for path, evals, chosen in zip(folders, found, posed, strict=True):
+        if len(evals) > 1:
+            say(f"{path} has several evals. This one is used: {chosen[problems].path}")
+    return [chosen[problems].path for chosen in posed]
+
+
+def _finished_evals(run: Run) -> list[EvalFolder]:
+    """Newest first."""
+    results = sorted(run.evals.glob("*/result.json"), key=lambda file: (-file.stat().st_mtime_ns, file))
+    evals = [
+        folder
+        for folder in (EvalFolder(file.parent) for file in results)
+        if folder.result()["stage"] == run.latest_stage() and not folder.result()["swap_images"]
+    ]
+    if not evals:
+        raise UserError(
+            f"{run.path} has no finished eval of its {run.latest_stage()} weights. "
+            f"Run `immo eval --run {run.path} --task TASK`."
+        )
+    return evals
 
 
 def compare_outcomes(a: Sequence[Outcome], b: Sequence[Outcome]) -> Record:

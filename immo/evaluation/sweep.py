@@ -2,14 +2,16 @@
 
 import gc
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from immo.core.episode import Agent
 from immo.ensemble import Ensemble
-from immo.evaluation.comparison import compare
+from immo.evaluation.comparison import versus
 from immo.evaluation.naming import eval_folder
 from immo.evaluation.runner import evaluate
 from immo.evaluation.subjects import announce
@@ -49,7 +51,7 @@ def grid(axes: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def sweep(points: Sequence[Point], root: Path | None = None) -> list[Record]:
-    """Each point's result, with its `settings` and its paired test against the first point."""
+    """Each point's result, with its `settings` its paired test against the first point, and `over_seeds`."""
     societies = [point.ensemble.society() for point in points]
     folders = [
         eval_folder(p.ensemble, p.task, society, parent=root)
@@ -75,12 +77,13 @@ def sweep(points: Sequence[Point], root: Path | None = None) -> list[Record]:
         results[index] = evaluate(point.ensemble, point.task, society=societies[index], folder=folders[index])
         loaded = {model: agents[name] for model, name in names.items() if name in agents}
         agents.clear()
-    return [
+    rows = [
         {"settings": dict(point.settings)}
         | results[index]
         | {"versus_first": _versus(folders[0], folders[index]) if index else None}
         for index, point in enumerate(points)
     ]
+    return _with_spread_over_seeds(rows)
 
 
 def _models(ensemble: Ensemble) -> dict[str, str]:
@@ -94,7 +97,25 @@ def _models(ensemble: Ensemble) -> dict[str, str]:
 
 def _versus(first: Path, other: Path) -> Record | None:
     try:
-        comparison = compare(first, other)
+        return versus(first, other)
     except UserError:  # The grid changed the problems, or they have no answers.
         return None
-    return {key: comparison[key] for key in ("n", "difference", "ci95", "p_value")}
+
+
+def _with_spread_over_seeds(results: list[Record]) -> list[Record]:
+    """Points that differ only in their seed each get the same `over_seeds`."""
+    others = [repr({k: v for k, v in result["settings"].items() if k != "seed"}) for result in results]
+    by_seed: dict[str, dict[object, float]] = defaultdict(dict)
+    for key, result in zip(others, results, strict=True):
+        if result["accuracy"] is not None:
+            by_seed[key][result["settings"].get("seed")] = result["accuracy"]
+    for key, result in zip(others, results, strict=True):
+        if len(scores := list(by_seed[key].values())) > 1:
+            result["over_seeds"] = {
+                "seeds": len(scores),
+                "mean": fmean(scores),
+                "std": stdev(scores),
+                "min": min(scores),
+                "max": max(scores),
+            }
+    return results

@@ -100,6 +100,13 @@ def read_dialogues(path: Path) -> list[Dialogue]:
 
 def replay(ensemble: Ensemble, dialogues: Iterable[Dialogue]) -> Iterator[tuple[Dialogue, list[Turn]]]:
     """Each dialogue's turns that get loss, under the society's real prompts. Loads no model."""
+    return ((dialogue, learnt) for dialogue, learnt, _ in replay_in_full(ensemble, dialogues))
+
+
+def replay_in_full(
+    ensemble: Ensemble, dialogues: Iterable[Dialogue]
+) -> Iterator[tuple[Dialogue, list[Turn], list[Turn]]]:
+    """Each dialogue, its turns that get loss, and all its turns."""
     society = ensemble.society()
     readers = [_Reader(dialogue) for dialogue in dialogues]
     jobs = (
@@ -116,7 +123,11 @@ def replay(ensemble: Ensemble, dialogues: Iterable[Dialogue]) -> Iterator[tuple[
         say(f"{message}, and are left out. {cause}")
     for reader, episode in zip(readers, episodes, strict=True):
         if not episode.error:
-            yield reader.dialogue, [turn for turn in episode.turns if turn.call.key in reader.learnt]
+            yield (
+                reader.dialogue,
+                [turn for turn in episode.turns if turn.call.key in reader.learnt],
+                episode.turns,
+            )
 
 
 class _Reader:

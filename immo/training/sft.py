@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +13,9 @@ import torch
 from immo.config.training import for_member
 from immo.core.episode import Turn
 from immo.core.images import image_digest
+from immo.core.tool_calls import RESULT
 from immo.tasks.splits import hold_out, linked, sample
-from immo.training.dialogues import DIRECT, Dialogue, read_dialogues, replay
+from immo.training.dialogues import DIRECT, Dialogue, read_dialogues, replay_in_full
 from immo.training.learner import Learner, trainable_members
 from immo.training.stage import Stage
 from immo.training.state import TrainingState
@@ -25,6 +26,8 @@ from immo.utils.seeding import derive_seed
 from immo.utils.terminal import progress, say
 
 Replayed = tuple[Dialogue, list[Turn]]
+
+_GIVE_REPLIES = "In a new run, give a role its replies with prep.replies.ROLE=COLUMN, or from a prep.teacher."
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,12 @@ def train_sft(stage: Stage) -> Record:
     path = Path(settings.dialogues or stage.run.dialogues)
     if not path.is_file():
         raise UserError(f"There is no dialogues file {path}. Check sft.dialogues.")
-    replayed = list(replay(stage.ensemble, sample(read_dialogues(path), settings.limit, config.seed)))
+    replayed: list[Replayed] = []
+    spoken: set[tuple[str, str]] = set()
+    dialogues = sample(read_dialogues(path), settings.limit, config.seed)
+    for dialogue, learnt, turns in replay_in_full(stage.ensemble, dialogues):
+        replayed.append((dialogue, learnt))
+        spoken |= {(turn.member, turn.call.role) for turn in turns if turn.call.kind != RESULT}
     held, train = [], replayed
     if settings.held_out:
         family = _families([dialogue for dialogue, _ in replayed])
@@ -47,19 +55,56 @@ def train_sft(stage: Stage) -> Record:
         trained_on = {dialogue.id.removesuffix(DIRECT) for dialogue, _ in train}
         held = [pair for pair in held if pair[0].id.removesuffix(DIRECT) not in trained_on]
     speakers = [turn.member for _, turns in train for turn in turns]
+    if not speakers:
+        raise UserError(f"No turn of any dialogue has a reply to learn from. {_GIVE_REPLIES}")
     names = trainable_members(stage.ensemble, settings.members, speakers)
     stage.begin(inputs=[path])
     stage.announce(names)
 
     trainer = _Trainer(stage, names)
     with closing(trainer.log):
+        rows = {name: _rows(learner, train) for name, learner in trainer.learners.items()}
+        tokens = _announce_tokens(stage, rows, spoken)
         for name in names:
-            trainer.train(name, train, held)
+            trainer.train(name, rows.pop(name), held)
     trainer.save()
     trainer.state.publish()
-    summary = {"dialogues": len(train), "held_out": len(held), "held_out_loss": trainer.held_out_loss}
+    summary = {
+        "dialogues": len(train),
+        "held_out": len(held),
+        "held_out_loss": trainer.held_out_loss,
+        "tokens": tokens,
+    }
     stage.finish(summary)
     return summary
+
+
+def _announce_tokens(
+    stage: Stage, rows: Mapping[str, Sequence[_Row]], spoken: Set[tuple[str, str]]
+) -> dict[str, int]:
+    """The reply tokens that each member learns from in one epoch. `spoken` holds (member, role) pairs."""
+    wanted = stage.config.sft.members
+    local = [m for m, _ in sorted(spoken) if stage.ensemble.setup.resolve(m)[0].is_local]
+    tokens = {}
+    for member in dict.fromkeys([*rows, *(m for m in local if not wanted or m in wanted)]):
+        by_role = Counter(
+            {role.partition("/")[0]: 0 for speaker, role in sorted(spoken) if speaker == member}
+        )
+        for turn in (turn for row in rows.get(member, ()) for turn in row.turns):
+            assert turn.reply.tokens
+            by_role[turn.call.role.partition("/")[0]] += len(turn.reply.tokens.reply_ids)
+        tokens[member] = by_role.total()
+        if not tokens[member]:
+            cure = "Raise its max_prompt_tokens." if member in rows else _GIVE_REPLIES
+            say(f"Warning: {member} has no tokens to learn from, so SFT leaves it as it is. {cure}", "yellow")
+            continue
+        say(f"sft, {member}: learns from {tokens[member]:,} tokens in {len(rows[member]):,} dialogues")
+        if cold := [role for role, count in by_role.items() if not count]:
+            say(
+                f"Warning: {member} has no tokens to learn from as {', '.join(cold)}. {_GIVE_REPLIES}",
+                "yellow",
+            )
+    return tokens
 
 
 def _families(dialogues: Sequence[Dialogue]) -> dict[Dialogue, str]:
@@ -77,9 +122,9 @@ class _Trainer:
         self._steps: dict[str, int] = self.state.position.get("steps", dict.fromkeys(names, 0))
         self.held_out_loss: dict[str, float] = self.state.position.get("held_out_loss", {})
 
-    def train(self, name: str, train: Sequence[Replayed], held: Sequence[Replayed]) -> None:
+    def train(self, name: str, rows: Sequence[_Row], held: Sequence[Replayed]) -> None:
         learner, size = self.learners[name], self._settings.batch_size
-        rows, held_rows = _rows(learner, train), _rows(learner, held)
+        held_rows = _rows(learner, held)
         per_epoch = math.ceil(len(rows) / size)
         total = math.ceil(for_member(self._settings.epochs, name) * per_epoch)
         if self._steps[name] == 0:

@@ -19,7 +19,7 @@ _first_seen: dict[int, tuple[object, str]] = {}
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """Of its code, its defaults, and the plain values and functions of its own module that it uses.
+    """Of its code, its defaults, and the plain values that it uses, and its own module's functions.
 
     Its file, its line and its comments do not count. Any other object counts by its type alone.
     """
@@ -68,6 +68,11 @@ class _Describer:
             return self._of_function(value)
         if is_dataclass(value) and not isinstance(value, type) and not callable(value):
             return [getattr(value, field.name, None) for field in fields(value)]
+        if isinstance(value, type) and value.__module__ in self._modules:
+            return [
+                value.__name__,
+                *(part for part in vars(value).values() if isinstance(part, FunctionType)),
+            ]
         if hasattr(type(value), "cache_info"):
             return [value.__wrapped__]
         if value is self._top and isinstance(call := type(value).__call__, FunctionType):

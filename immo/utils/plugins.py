@@ -21,6 +21,7 @@ from immo.utils.seeding import derive_seed
 
 _REFERENCE = re.compile(r"<python [0-9a-f]{12}>:\w+")
 _given: dict[str, Callable[..., Any]] = {}
+_from_files: set[int] = set()
 
 
 def names_a_file(spec: str) -> bool:
@@ -47,9 +48,7 @@ def with_references(values: Any) -> Any:
         return spec
 
     replaced = _mapped(values, reference)
-    for spec, function in found.items():
-        _given.pop(spec, None)  # So that the latest comes last.
-        _given[spec] = function
+    _given.update(found)
     return replaced
 
 
@@ -60,9 +59,9 @@ def with_functions(values: Any) -> Any:
 
 def source_digest(function: Callable[..., Any]) -> str:
     """Changes when the function may have: by its file, if a config named that, or else by what it does."""
-    file = Path(getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", ""))
-    given = next((spec for spec, known in reversed(_given.items()) if known is function), None)
-    return given or (files_digest([file]) if file.is_file() else fingerprint(function)[:16])
+    if id(function) in _from_files:
+        return files_digest([Path(inspect.getsourcefile(inspect.unwrap(function)) or "")])
+    return fingerprint(function)[:16]
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -80,6 +79,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     functions: dict[str, Callable[..., Any]] = {k: v for k, v in vars(module).items() if callable(v)}
     if name not in functions:
         raise UserError(f"{file}: {unknown('function', name, functions)}")
+    _from_files.add(id(functions[name]))
     return functions[name]
 
 

@@ -61,7 +61,7 @@ def test_a_swept_member_is_let_go_before_the_next_loads(cli, table, loads, monke
 
 
 def test_a_setting_without_effect_is_pointed_out(cli, table, loads):
-    assert "has no effect" in cli("sweep", "--task", table, "--over", "ppo.epochs=1,2").err
+    assert "has no effect" in cli("sweep", "--task", table, "--over", "checkpoint.keep=2,3").err
 
 
 @pytest.mark.parametrize(

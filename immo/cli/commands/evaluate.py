@@ -1,31 +1,25 @@
-"""immo eval, score, compare and sweep."""
+"""immo eval, score and compare."""
 
-import json
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated
 
 from typer import Argument, Option
 
+from immo.api import Mind, evaluate
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
 from immo.config.loading import merge, parse_overrides, validate
-from immo.config.members import Stage
 from immo.core.episode import Choose
 from immo.evaluation import wording
-from immo.evaluation.comparison import compare, swap_drop
-from immo.evaluation.faithfulness import with_swapped_images
+from immo.evaluation.comparison import compare, evals_of, versus
 from immo.evaluation.folder import EvalFolder
-from immo.evaluation.naming import eval_folder
+from immo.evaluation.output import export_answers, warn
 from immo.evaluation.replies import read_replies, score
-from immo.evaluation.runner import evaluate
-from immo.evaluation.subjects import announce, task_for
-from immo.evaluation.sweep import Point, grid, sweep
-from immo.tasks import Task, load_task
-from immo.tasks.metrics import Replies, check_exportable, official_export
+from immo.tasks import load_task
+from immo.tasks.metrics import check_exportable
 from immo.utils import processes
-from immo.utils.errors import UserError, unknown
-from immo.utils.files import Record, write_json
+from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.terminal import say
 
 RequiredTask = Annotated[str, options.TaskOption.__metadata__[0]]
@@ -40,7 +34,6 @@ ExportOption = Annotated[
     options.path_option("--export", metavar="FILE", help="Write the answers in the benchmark's own format."),
 ]
 
-_STAGES = get_args(Stage)
 _WIDEST_CONFUSION = 8
 
 
@@ -68,25 +61,12 @@ def eval_command(
     ensemble = models.open(
         {"data.path": data, "data.question": question, "society": society, "eval.choose": choose}
     )
-    played, problems = ensemble.society(), task_for(ensemble, task, split, limit)
-    if export:
-        check_exportable(problems)
-    if swap_images:
-        _check_swappable(problems)
-    announce(ensemble, played, problems)
-
-    folder = out or eval_folder(ensemble, problems, played)
-    result = evaluate(ensemble, problems, society=played, folder=folder)
-    if swap_images:
-        say("Again, with the images swapped between problems.")
-        swapped = out / "swapped" if out else eval_folder(ensemble, problems, played, swap_images=True)
-        _warn(evaluate(ensemble, problems, society=played, folder=swapped, swap_images=True), "Swapped: ")
-        result["image_swap"] = swap_drop(folder, swapped) | {"folder": str(swapped)}
+    result = evaluate(
+        Mind(ensemble), task, split=split, limit=limit, swap_images=swap_images, out=out, export=export
+    )
     if processes.is_main_process():
-        _show(result, as_json)
-        say(f"Transcripts and result: {folder}")
-        if export:
-            _export(problems, {each.id: each.reply for each in EvalFolder(folder).outcomes()}, export)
+        _show(result.summary, as_json)
+        say(f"Transcripts and result: {result.folder}")
 
 
 def score_command(
@@ -111,26 +91,32 @@ def score_command(
             raise UserError(f"--export would overwrite {file}. Name another file.")
         check_exportable(problems)
     given = read_replies(file, problems)
-    _show(score(problems, given), as_json)
+    result = score(problems, given)
+    warn(result)
+    _show(result, as_json)
     if export:
-        _export(problems, given, export)
+        export_answers(problems, given, export)
 
 
 def compare_command(
-    a: Annotated[Path, Argument(help="An eval's folder.")],
+    a: Annotated[Path, Argument(help="An eval's folder, or a run's.")],
     b: Annotated[Path, Argument(help="Another.")],
+    more: Annotated[list[Path] | None, Argument(help="Any more. Each is tested against the first.")] = None,
     show: Annotated[int, Option(min=0, metavar="N", help="Flipped problems to list, each way.")] = 10,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Set two evals side by side on the same problems, with a paired test."""
+    """Set evals or runs side by side on the same problems, with a paired test."""
+    a, b, *rest = folders = evals_of([a, b, *(more or ())])
+    if len({EvalFolder(folder).result().get("judge", {}).get("model") for folder in folders}) > 1:
+        say("Warning: they were not scored by the same judge. Run them with one eval.judge.", "yellow")
+    if rest:
+        return _compare_many(folders, as_json)
     result = compare(a, b)
     if result["left_out"]:
         say(
             f"Warning: {result['left_out']} problem(s) are in only one of the two, and are left out.",
             "yellow",
         )
-    if len({EvalFolder(folder).result().get("judge", {}).get("model") for folder in (a, b)}) > 1:
-        say("Warning: the two were not scored by the same judge. Run them with one eval.judge.", "yellow")
     if as_json:
         return print_json(result)
     print_text(f"A: {a}\nB: {b}\n")
@@ -144,79 +130,27 @@ def compare_command(
             print_table(["id", "question", "answer", "A", "B"], rows)
 
 
-@options.with_models
-def sweep_command(
-    models: options.Models,
-    task: RequiredTask,
-    over: Annotated[
-        list[str],
-        Option("--over", metavar="KEY=A,B", help="Any setting, or `stage`, and its values. Repeat it."),
-    ],
-    data: options.DataOption = None,
-    split: SplitOption = None,
-    limit: options.LimitOption = None,
-    question: options.QuestionOption = None,
-    society: options.SocietyOption = None,
-    choose: ChooseOption = None,
-    out: Annotated[
-        Path | None,
-        options.path_option(
-            "--out", metavar="FOLDER", help="Holds the evals. Default: RUN/evals or runs/evals."
-        ),
-    ] = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Evaluate every combination of some settings, in one table."""
-    changes = {"data.path": data, "data.question": question, "society": society, "eval.choose": choose}
-    points, tasks = [], {}
-    for settings in grid(over):
-        if (weights := settings.get("stage", models.stage)) not in (None, *_STAGES):
-            raise UserError(unknown("stage", str(weights), _STAGES))
-        swept = [f"{key}={_as_json(value)}" for key, value in settings.items() if key != "stage"]
-        ensemble = replace(models, stage=weights, overrides=[*(models.overrides or ()), *swept]).open(changes)
-        if (source := repr(ensemble.config.data)) not in tasks:
-            tasks[source] = task_for(ensemble, task, split, limit)
-        points.append(Point(settings, ensemble, tasks[source]))
-
-    results = sweep(points, out)
-    for result in results:
-        _warn(result, f"{_as_json(result['settings'])}: ")
-    if not processes.is_main_process():
-        return
+def _compare_many(folders: list[Path], as_json: bool) -> None:
+    results = [
+        EvalFolder(folder).result()
+        | {"folder": str(folder), "versus_first": versus(folders[0], folder) if place else None}
+        for place, folder in enumerate(folders)
+    ]
+    if any(test and test["left_out"] for test in (result["versus_first"] for result in results)):
+        say("Warning: they posed different problems. Each test is on those shared with the first.", "yellow")
     if as_json:
         return print_json(results)
-    keys = list(results[0]["settings"])
-    names = [key.rpartition(".")[2] for key in keys]
-    header = [*(names if len(set(names)) == len(names) else keys), *wording.SCORE_COLUMNS]
-    print_table([*header, "vs first", *wording.COST_COLUMNS], map(_sweep_row, results))
+    print_table(
+        ["", *wording.SCORE_COLUMNS, "vs first"],
+        ([r["folder"], *wording.score_cells(r), versus_cell(r["versus_first"])] for r in results),
+    )
 
 
-def _sweep_row(result: Record) -> list[str]:
-    settings = [
-        v if isinstance(v, str) else _as_json(v).replace('"', "") for v in result["settings"].values()
-    ]
-    test = result["versus_first"]
-    versus = f"{100 * test['difference']:+.1f}, {wording.p_value(test['p_value'])}" if test else "-"
-    return [*settings, *wording.score_cells(result), versus, *wording.cost_cells(result)]
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _check_swappable(task: Task) -> None:
-    if not any(example.problem.image and example.answer is not None for example in task.examples):
-        raise UserError("--swap-images needs problems that have both an image and an answer. Leave it out.")
-    with_swapped_images(task.examples, seed=0)
-
-
-def _warn(result: Record, about: str = "") -> None:
-    for caution in wording.cautions(result):
-        say(f"Warning: {about}{caution}", "yellow")
+def versus_cell(test: Record | None) -> str:
+    return f"{100 * test['difference']:+.1f}, {wording.p_value(test['p_value'])}" if test else "-"
 
 
 def _show(result: Record, as_json: bool) -> None:
-    _warn(result)
     if as_json:
         return print_json(result)
     rows = [("all", result), *result["groups"].items()]
@@ -232,16 +166,3 @@ def _show(result: Record, as_json: bool) -> None:
         print_text(note)
     if swap := result.get("image_swap"):
         print_text(wording.swap(swap))
-
-
-def _export(task: Task, replies: Replies, file: Path) -> None:
-    try:
-        write_json(file, official_export(task, replies))
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}. Give --export another file.") from error
-    say(f"Exported: {file}")
-    if len(replies) < task.size:
-        say(
-            f"Warning: it answers {len(replies)} of {task.size} problems; official scorers need all.",
-            "yellow",
-        )

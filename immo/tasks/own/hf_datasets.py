@@ -1,4 +1,4 @@
-"""Hugging Face data sets: on the Hub by their id, or in a folder written by `save_to_disk`."""
+"""Hugging Face data sets: on the Hub by their id, in a folder written by `save_to_disk`, or in memory."""
 
 import os
 import re
@@ -8,8 +8,8 @@ from typing import Any
 
 from immo.config.data import DataSettings
 from immo.tasks.benchmarks.hub import hub_dataset
+from immo.tasks.own.in_memory import given_tables, records_of
 from immo.tasks.own.tables import Row, is_table, record_row
-from immo.tasks.parquet import table_records
 from immo.tasks.splits import split_name
 from immo.utils.errors import UserError
 
@@ -18,7 +18,9 @@ _BY_HAND = "Check its id, or its path if it is yours. A private or gated data se
 
 
 def open_dataset(name: str) -> dict[str, Any] | None:
-    """An Arrow table for each split. None if `name` is not a data set."""
+    """A table for each split. None if `name` is not a data set."""
+    if tables := given_tables(name):
+        return tables
     path = Path(name).expanduser()
     if os.path.isfile(path / "dataset_dict.json") or all(  # noqa: PTH113
         os.path.isfile(path / file)  # noqa: PTH113
@@ -39,7 +41,7 @@ def open_dataset(name: str) -> dict[str, Any] | None:
 def dataset_rows(name: str, tables: Mapping[str, Any], settings: DataSettings) -> Iterator[Row]:
     """A table under the name "" has no split of its own."""
     for split, table in tables.items():
-        for number, record in enumerate(table_records(table, Path(name).name), 1):
+        for number, record in enumerate(records_of(table, Path(name).name), 1):
             row = record_row(f"{split} row {number}".lstrip(), record, settings)
             yield row._replace(split=split, default_id=f"{split}-{number}" if split else "")
 

@@ -1,29 +1,34 @@
-"""The Python API: `immo.load(...).ask(image, question)`."""
+"""`immo.load`, and the `Mind` that it returns."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from immo.config.loading import PRESETS
+from immo.config.loading import PRESETS, from_python, merge, validate
 from immo.config.members import Stage
 from immo.core.episode import Episode, Problem, Turn
 from immo.core.images import ImageSource, check_image, image_from
 from immo.ensemble import Ensemble, open_ensemble
 from immo.ensemble.casting import cast_society
-from immo.ensemble.setup import DEFAULT_PRESET, leaves
+from immo.ensemble.setup import DEFAULT_PRESET
 from immo.runs.folder import Run
 from immo.runtime import Job, Society, SocietyFunction
+from immo.tasks import load_task
+from immo.tasks.own.in_memory import TaskSource, named
+from immo.tasks.splits import ALL
 from immo.utils.errors import UserError
+
+PathLike = str | os.PathLike[str]
 
 
 def load(
-    source: str | os.PathLike[str] = DEFAULT_PRESET,
+    source: PathLike = DEFAULT_PRESET,
     *,
     stage: Stage | None = None,
-    cast: str | os.PathLike[str] | None = None,
+    cast: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> "Mind":
@@ -33,7 +38,10 @@ def load(
     stage: which of a run's weights. Default: the latest.
     cast: a YAML file with more members and a cast.
     settings: what `--set` takes, such as `{"members.observer.device": "cpu"}`.
-    trust: let a run folder run the code and contact the addresses that it names.
+    trust: let someone else's run folder run the code and contact the addresses that it names.
+
+    Example:
+        print(immo.load("small").ask("photo.jpg", "What season is it?", ["summer", "winter"]))
     """
     name, path = os.fspath(source), Path(source).expanduser()
     presets = sorted(preset.stem for preset in PRESETS.glob("*.yaml"))
@@ -43,12 +51,27 @@ def load(
         )
     is_run = Run(path).exists or (path.is_dir() and name not in presets)
     config, run = (None, path) if is_run else (name, None)
-    cast_file = None if cast is None else Path(cast)
-    overrides = [
-        f"{key}={json.dumps(value, ensure_ascii=False, default=str)}"
-        for key, value in (settings or {}).items()
-    ]
-    return Mind(open_ensemble(config, run, stage, cast=cast_file, overrides=overrides, trust=trust))
+    changes = from_python(settings or {})
+    return Mind(open_ensemble(config, run, stage, cast=expanded(cast), changes=changes, trust=trust))
+
+
+def expanded(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def with_settings(mind: "Mind", settings: Mapping[str, Any]) -> "Mind":
+    """The same loaded members, under other settings."""
+    if not (changes := from_python(settings)):
+        return mind
+    setup = mind.ensemble.setup
+    fixed = {"members", *(("society", "societies", "cast") if mind.society else ())}
+    if keys := sorted(changes.keys() & fixed):
+        cure = "immo.load" if "members" in keys else "immo.load or mind.playing"
+        raise UserError(f"This Mind already has its `{keys[0]}`. Give those settings to {cure}.")
+    config = validate(merge(setup.config.model_dump(), changes))
+    # A model that is built from a config takes its weights from the seed.
+    agents = mind.ensemble.agents if config.seed == setup.config.seed else {}
+    return replace(mind, ensemble=Ensemble(replace(setup.naming(changes), config=config), agents))
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +82,7 @@ class Mind:
     society: Society | None = None
 
     def __repr__(self) -> str:
-        society = self.society.name if self.society else self.ensemble.config.society
+        society = self.society.name if self.society else self.ensemble.config.society.rpartition(":")[2]
         setup = self.ensemble.setup
         return f"<Mind: {society}; {', '.join(setup.config.members)}; {setup.stage} weights>"
 
@@ -68,9 +91,7 @@ class Mind:
 
         settings: the society's keyword arguments, such as `turns=3`.
         """
-        # What the caller names here is no longer code that only the run folder names.
-        named = {value for value in (society, *leaves(settings).values()) if isinstance(value, str)}
-        setup = replace(self.ensemble.setup, distrusted=self.ensemble.setup.distrusted - named)
+        setup = self.ensemble.setup.naming(society, settings)
         if isinstance(society, str):
             return replace(self, society=Ensemble(setup).society(society, **settings))
         return replace(self, society=cast_society(setup, society, settings, setup.config.cast))
@@ -111,17 +132,33 @@ class Mind:
         return episode
 
     def solve(
-        self, problems: Iterable[Problem], *, temperature: float = 0.0, seed: int | None = None
+        self, problems: Iterable[Problem] | TaskSource, *, temperature: float = 0.0, seed: int | None = None
     ) -> list[Episode]:
         """Play many problems in batches. Episodes come back in order; a failed one has its `error` set.
 
-        problems: each one's images may be anything that `image_from` takes.
+        problems: `Problem`s, whose images may be anything that `image_from` takes; or a `datasets.Dataset`,
+            a list of dicts or a file, of which every row is played. The society is not shown their answers.
         temperature: 0 is greedy; more samples.
         seed: for sampling. Default: the config's.
         """
-        jobs = (self._job(problem, index, temperature, seed) for index, problem in enumerate(problems))
+        posed = enumerate(self._problems(problems))
+        jobs = (self._job(problem, index, temperature, seed) for index, problem in posed)
         episodes = self.ensemble.play(jobs, self.ensemble.config.eval.width)
         return sorted(episodes, key=lambda episode: int(episode.id))
+
+    def _problems(self, given: Any) -> Iterable[Problem]:
+        if (
+            isinstance(given, Iterable)
+            and not isinstance(given, str | Mapping)
+            and not hasattr(given, "features")
+        ):
+            rest = iter(given)
+            first = list(islice(rest, 1))
+            given = chain(first, rest)
+            if all(isinstance(problem, Problem) for problem in first):
+                return given
+        with named(given) as name:
+            return [example.problem for example in load_task(name, self.ensemble.config.data, ALL).examples]
 
     def _job(self, problem: Problem, index: int, temperature: float, seed: int | None) -> Job:
         if not temperature >= 0:

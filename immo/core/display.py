@@ -1,0 +1,73 @@
+"""An episode as a transcript, for a terminal or a notebook."""
+
+import base64
+import io
+from collections.abc import Iterator
+from html import escape
+from typing import NamedTuple
+
+from immo.core.episode import Episode, ImageRef
+from immo.core.images import open_image
+from immo.utils.errors import UserError
+from immo.utils.terminal import printable
+
+_THUMBNAIL_PIXELS = (256, 256)
+# The classes keep a notebook from typesetting whatever stands between two dollar signs.
+_TABLE = '<table class="tex2jax_ignore mathjax_ignore">{}</table>'
+_CELL = 'style="text-align: left; vertical-align: top; white-space: pre-wrap"'
+
+
+class _Line(NamedTuple):
+    label: str
+    text: str
+    images: tuple[ImageRef, ...] = ()
+
+
+def as_text(episode: Episode) -> str:
+    """A text's later lines are indented, so that none can pass for another turn."""
+    lines = []
+    for label, text, images in _lines(episode):
+        parts = filter(None, [text, *(f"[{image.source}]" for image in images)])
+        lines.append("\n    ".join(printable(f"{label}: {' '.join(parts)}").splitlines()))
+    return "\n".join(lines).encode(errors="backslashreplace").decode()
+
+
+def as_html(episode: Episode) -> str:
+    rows = (
+        f"<tr><th {_CELL}>{_escaped(label)}</th>"
+        f"<td {_CELL}>{_escaped(text)}{''.join(map(_thumbnail, images))}</td></tr>"
+        for label, text, images in _lines(episode)
+    )
+    return _TABLE.format("".join(rows))
+
+
+def _lines(episode: Episode) -> Iterator[_Line]:
+    problem = episode.problem
+    yield _Line("Question", problem.question, problem.images)
+    if problem.hint:
+        yield _Line("Hint", problem.hint)
+    if problem.choices:
+        yield _Line("Choices", " | ".join(map(str, problem.choices)))
+    for turn in episode.turns:
+        call, reply = turn.call, turn.reply
+        if reply.thought:
+            yield _Line(f"{call.role} (thought)", reply.thought)
+        label = f"{call.role} ({call.kind}{', cut off' * reply.cut_off})"
+        yield _Line(label, reply.text, (reply.image,) if reply.image else ())
+    for name, value in episode.notes.items():
+        yield _Line(f"Note, {name}", str(value))
+    yield _Line("Answer", str(episode.answer)) if episode.error is None else _Line("Failed", episode.error)
+
+
+def _escaped(text: str) -> str:
+    return escape(printable(text)).encode(errors="backslashreplace").decode()
+
+
+def _thumbnail(image: ImageRef) -> str:
+    try:
+        picture = open_image(image)
+    except UserError as error:
+        return f"<br>{_escaped(str(error))}"
+    picture.thumbnail(_THUMBNAIL_PIXELS)
+    picture.save(file := io.BytesIO(), "jpeg", quality=90)
+    return f'<br><img src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
