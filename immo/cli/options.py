@@ -35,7 +35,7 @@ SocietyOption = Annotated[
 ]
 SetOption = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override any setting.")]
 TrustOption = Annotated[
-    bool, Option("--trust", help="Let a run folder run the code and contact the addresses that it names.")
+    bool, Option("--trust", help="Let someone else's run use the code and the addresses that it names.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON document on standard output.")]
 TaskOption = Annotated[

@@ -16,6 +16,8 @@ class PrepSettings(Settings):
     """Take a seeded sample of this many problems."""
     teacher: str = "teacher"
     """Who writes dialogues: a member, your own `file.py:function`, or `rules` for the shapes world."""
+    replies: dict[str, str | tuple[str, ...]] = {}  # noqa: RUF012
+    """In place of a teacher: the column that holds each role's reply, or one column for each of its turns."""
     turns: NonNegativeInt = 2
     """Questions in each dialogue."""
     attempts: PositiveInt = 3

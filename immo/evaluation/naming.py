@@ -14,7 +14,8 @@ from immo.evaluation.problems import digest, problem_digests
 from immo.runtime import Society
 from immo.societies.catalog import BUILT_IN, REVISIONS
 from immo.tasks import Task
-from immo.utils.files import Record, files_digest
+from immo.utils.files import Record
+from immo.utils.plugins import source_digest, with_references
 
 EVALS_WITHOUT_A_RUN = Path("runs/evals")
 
@@ -28,11 +29,10 @@ def eval_settings(
         ensemble.fit(speakers=speakers)
     setup, config = ensemble.setup, ensemble.config
     built_in = BUILT_IN.get(society.name) is society.function
-    source = Path(society.function.__code__.co_filename)
     settings = {
         "society": society.name,
-        "source": REVISIONS[society.name] if built_in else files_digest([source]),
-        "settings": {key: repr(value) for key, value in society.settings.items()},
+        "source": REVISIONS[society.name] if built_in else source_digest(society.function),
+        "settings": {key: repr(with_references(value)) for key, value in society.settings.items()},
         "cast": dict(society.cast),
         "members": {name: member_identity(setup, name) for name in speakers},
         "idle": sorted(config.members.keys() - speakers),

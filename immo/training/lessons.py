@@ -8,7 +8,6 @@ from typing import Self
 from immo.core.episode import Call, Reply
 from immo.societies.prompting import READY
 from immo.tasks import Example, shapes
-from immo.utils.errors import UserError
 
 Exchange = tuple[str, str]
 
@@ -67,8 +66,7 @@ class LessonScript:
 
 def lesson_by_rules(example: Example, turns: int, may_stop: bool) -> Lesson:
     """For the shapes world. It asks about what the problem names, and answers from the scene."""
-    if not example.problem.image:
-        raise UserError("The teacher `rules` knows only the shapes world. Set prep.teacher to a member.")
+    assert example.problem.image
     scene = shapes.scene_of(example.problem.image)
     questions = shapes.subquestions(example.problem.question)
     if may_stop:  # The caption tells the first place.

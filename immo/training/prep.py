@@ -14,12 +14,13 @@ from immo.core.episode import Episode, Problem
 from immo.core.tool_calls import RESULT
 from immo.ensemble import Ensemble
 from immo.runs.transcripts import image_to_json
-from immo.runtime import Society
+from immo.runtime import Script, Society
 from immo.tasks import Example, judge, load_for_training
 from immo.tasks.splits import sample
 from immo.training.dialogues import DIRECT, VERSION, Dialogue, Line
 from immo.training.jobs import sampled_job, scripted_job
 from immo.training.lessons import Lesson, LessonScript, lesson_by_rules
+from immo.training.replies import ColumnScript, check_replies
 from immo.training.stage import Stage
 from immo.training.teacher import Rejected, briefing, read_exchanges, write_dialogue
 from immo.training.writer import Writer, fault_in, script_by
@@ -38,8 +39,9 @@ def prepare(stage: Stage) -> Record:
     task, _ = load_for_training(config.prep.task, config.data)
     examples = sample(task.examples, config.prep.limit, config.seed)
     preparation = _Preparation(stage)
+    check_replies(config.prep.replies, stage.ensemble.society(), examples)
     stage.begin(task, inputs=[Path(config.prep.teacher.rpartition(":")[0])])
-    by_model = config.prep.teacher != RULES and not preparation.writer
+    by_model = config.prep.teacher != RULES and not preparation.writer and not config.prep.replies
     taught = [e for e in examples if e.rationales and e.problem.image]
     if by_model and taught and preparation.teacher_turns:
         stage.announce([config.prep.teacher])
@@ -54,8 +56,25 @@ def prepare(stage: Stage) -> Record:
         raise UserError(f"No dialogue was accepted: {_listed(rejected)}. {preparation.cure}")
     summary = {"dialogues": len(written), "rejected": dict(rejected.most_common())}
     say(f"prep: {len(written)} dialogues in {run.dialogues}; rejected: {_listed(rejected) or 'none'}")
+    if not preparation.writer:
+        _warn_of_unused_solutions(run.dialogues, examples)
     stage.finish(summary)
     return summary
+
+
+def _warn_of_unused_solutions(dialogues: Path, examples: Sequence[Example]) -> None:
+    solutions = {example.id: example.rationales for example in examples if example.rationales}
+    used = (
+        turn["learn"] and (turn["kind"] == "ask" or turn["text"] in solutions.get(record["id"], ()))
+        for record in read_lines(dialogues, VERSION)
+        for turn in record["turns"]
+    )
+    if solutions and not any(used):
+        say(
+            f"Warning: {len(solutions)} problem(s) have a worked solution, and no dialogue uses one. "
+            "To make it a role's reply, set prep.replies.ROLE=solution in a new run.",
+            "yellow",
+        )
 
 
 class _Preparation:
@@ -66,6 +85,10 @@ class _Preparation:
         self._lessons_file, self._seed = stage.run.path / "lessons.jsonl", stage.config.seed
         teacher = stage.ensemble.setup.require_trusted(self._settings.teacher)
         self.writer = load_function(teacher) if names_a_file(teacher) else None
+        if self.writer and self._settings.replies:
+            raise UserError(
+                "prep.replies and the function in prep.teacher would both write the replies. Keep one."
+            )
         society = stage.ensemble.society().settings
         self._may_stop = bool(society.get("early_answer"))
         self._outright = bool(society.get("outright") and self._settings.turns)
@@ -164,10 +187,15 @@ class _Preparation:
         if self.writer:
             yield from self._written(self.writer, examples)
             return
-        taught: dict[str, tuple[Example, Lesson, str]] = {}
+        if replies := self._settings.replies:
+            yield from self._scripted(
+                {e.id: (e, ColumnScript(replies, e), "the data's columns") for e in examples}
+            )
+            return
+        taught: dict[str, tuple[Example, Script, str]] = {}
         untaught = []
         for example in examples:
-            if self._settings.teacher == RULES:
+            if self._settings.teacher == RULES and example.problem.image:
                 lesson, teacher = lesson_by_rules(example, self.teacher_turns, self._may_stop), RULES
             elif example.id in lessons:
                 lesson = Lesson(tuple(map(tuple, lessons[example.id]["exchanges"])))
@@ -179,11 +207,11 @@ class _Preparation:
                 lesson, teacher = Lesson(), "the gold answer"
             if self._outright and example.problem.image:
                 lesson = lesson.ending_outright(example)
-            taught[example.id] = example, lesson, teacher
+            taught[example.id] = example, LessonScript(lesson, example, self._may_stop), teacher
             if lesson.exchanges and self._gets_direct_answer(example):
                 hint = " ".join([example.problem.hint, *(f"{q} {a}" for q, a in lesson.exchanges)]).strip()
                 direct = replace(example, problem=replace(example.problem, hint=hint, image=None))
-                taught[example.id + DIRECT] = direct, Lesson(), teacher
+                taught[example.id + DIRECT] = direct, LessonScript(Lesson(), direct, self._may_stop), teacher
         yield from self._scripted(taught)
         yield from self._sampled(untaught)
 
@@ -193,11 +221,11 @@ class _Preparation:
             < self._settings.direct_share
         )
 
-    def _scripted(self, taught: dict[str, tuple[Example, Lesson, str]]) -> Iterator[Record]:
+    def _scripted(self, taught: dict[str, tuple[Example, Script, str]]) -> Iterator[Record]:
         society = self._ensemble.society()
         jobs = [
-            scripted_job(self._ensemble, society, e.problem, id, LessonScript(lesson, e, self._may_stop))
-            for id, (e, lesson, _) in taught.items()
+            scripted_job(self._ensemble, society, e.problem, id, script)
+            for id, (e, script, _) in taught.items()
         ]
         for episode in self._ensemble.play(jobs):
             if episode.error is None:

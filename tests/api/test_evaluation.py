@@ -5,6 +5,7 @@ from PIL import Image
 import immo
 from immo.agents.scripted import ScriptedAgent
 from immo.core.images import open_image
+from tests.api.sums import ROWS
 
 COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255), "lime": (0, 255, 0)}
 PHOTOS = [{"image": Image.new("RGB", (4, 4), c), "question": "Colour?", "answer": c} for c in COLOURS]
@@ -72,6 +73,16 @@ def test_other_things_are_refused_with_a_cure(mind, rows, cause):
         immo.evaluate(mind, rows)
 
 
+def test_an_edited_cell_is_not_given_the_results_of_the_old_one(mind, capsys):
+    exec(CELL, notebook := {"__name__": "__main__"})
+    first = immo.evaluate(mind, PHOTOS, society=notebook["look"])
+    exec(CELL, notebook)
+    assert immo.evaluate(mind, PHOTOS, society=notebook["look"]).folder == first.folder
+    assert "already answered" in capsys.readouterr().err
+    notebook["PROMPT"] = "Size?"
+    assert (first.summary["accuracy"], immo.evaluate(first.mind, PHOTOS).summary["accuracy"]) == (1, 0)
+
+
 def test_a_tool_may_be_a_function_among_the_settings():
     def double(number: int) -> int:
         """Twice the number."""
@@ -90,3 +101,9 @@ def test_settings_keep_the_loaded_members_and_cannot_replace_them(mind):
     assert (sampled.summary["accuracy"], sampled.summary["sampling"]["samples"]) == (1, 2)
     with pytest.raises(immo.UserError, match=r"immo\.load"):
         immo.evaluate(mind, PHOTOS, settings={"members.observer.model": "other"})
+
+
+def test_rows_that_were_trained_on_are_not_scored(warm):
+    trained_on = (warm.folder / "dialogues.jsonl").read_text()
+    scored = [episode.problem.question for episode in immo.evaluate(warm.mind, ROWS).episodes]
+    assert len(scored) == 2 and not any(question in trained_on for question in scored)

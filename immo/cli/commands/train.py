@@ -4,8 +4,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from immo.api.training import ppo, request_for, sft, stage_flags
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
+from immo.config.loading import merge, parse_overrides
+from immo.ensemble.casting import members_of
+from immo.training import pipeline
+from immo.training.stage import Name
 from immo.utils import processes
 
 _ABOUT = {
@@ -15,7 +20,7 @@ _ABOUT = {
 }
 
 
-def stage_command(stage: str) -> Callable[..., None]:
+def stage_command(stage: Name) -> Callable[..., None]:
     """The three stages take the same options."""
 
     def command(
@@ -38,14 +43,11 @@ def stage_command(stage: str) -> Callable[..., None]:
         trust: options.TrustOption = False,
         as_json: options.JsonOption = False,
     ) -> None:
-        from immo.ensemble.casting import members_of
-        from immo.training import pipeline
-        from immo.training.stage import Request
-
-        reads = "ppo" if stage == "ppo" else "prep"
-        values = {f"{reads}.task": task, f"{reads}.limit": limit, f"{stage}.limit": limit}
-        changes = options.flags(values | {"data.path": data, "data.question": question, "society": society})
-        request = Request(out, config, source, cast, changes, overrides or (), trust)
+        data_flags = options.flags({"data.path": data, "data.question": question})
+        settings = merge(data_flags, parse_overrides(overrides or ()))
+        request = request_for(
+            out, config, source, cast, stage_flags(stage, task, limit, society), settings, trust
+        )
         if dry_run:
             ensemble = request.ensemble()
             speakers = members_of(ensemble.setup, ensemble.society())
@@ -53,7 +55,21 @@ def stage_command(stage: str) -> Callable[..., None]:
 
             plan = sizing.plan(ensemble.setup, speakers, stage)
             return print_json(plan) if as_json else _print_plan(plan)
-        summary = getattr(pipeline, stage)(request)
+        if stage == "prep":
+            summary = pipeline.prep(request)
+        else:
+            train = sft if stage == "sft" else ppo
+            summary = train(
+                out,
+                task,
+                config=config,
+                society=society,
+                start_from=source,
+                cast=cast,
+                limit=limit,
+                settings=settings,
+                trust=trust,
+            ).summary
         if processes.is_main_process():
             print_json(summary) if as_json else print_text(f"{stage} is done: {out}")
 
