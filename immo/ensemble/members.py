@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from immo.config.sizes import auto_keys, with_chosen
 from immo.core.episode import Agent, Episode, Problem
 from immo.ensemble.casting import cast_society, members_of, nested_society, warn_of_misspelt_role
 from immo.ensemble.setup import Setup, resolve_setup
+from immo.runs.paid import PaidReplies
 from immo.runtime import Job, Runtime, Society, ToolLimits
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
@@ -31,6 +32,7 @@ class Ensemble:
     agents: dict[str, Agent | Society] = field(default_factory=dict)
     reproducible: bool = False
     _fitted: bool = False
+    _paid: PaidReplies | None = None
 
     @property
     def config(self) -> Config:
@@ -42,7 +44,10 @@ class Ensemble:
     def __getitem__(self, name: str) -> Agent | Society:
         if name not in self.agents:
             self.agents[name] = self._load(name)
-        return self.agents[name]
+        agent = self.agents[name]
+        if hasattr(agent, "paid"):
+            agent.paid = self._paid
+        return agent
 
     def society(self, name: str | None = None, **settings: Any) -> Society:
         """The named society, or the configured one, with the config's settings and cast."""
@@ -87,6 +92,15 @@ class Ensemble:
             if hasattr(agent, "prefixes"):
                 agent.prefixes.clear()
         return Runtime(self).run(jobs, width)
+
+    @contextmanager
+    def keeping(self, paid: PaidReplies) -> Iterator[PaidReplies]:
+        """Meanwhile, endpoints store their replies there, and are not asked for one that it holds."""
+        before, self._paid = self._paid, paid
+        try:
+            yield paid
+        finally:
+            self._paid = before
 
     def unload(self, name: str) -> None:
         self.agents.pop(name, None)

@@ -10,6 +10,7 @@ from immo.core.episode import Problem
 from immo.ensemble import Ensemble
 from immo.ensemble.identity import member_identity
 from immo.evaluation.problems import digest
+from immo.runs.paid import PaidReplies
 from immo.runtime import Role, Society
 from immo.tasks import Example, judge, parse_choice
 from immo.tasks.faults import quoted
@@ -59,13 +60,16 @@ class ModelJudge:
         identity = member_identity(self.ensemble.setup, self.name)
         keys = {prompt: digest([identity, prompt]) for prompt in prompts}
         stored = {line["key"]: line["right"] for line in read_lines(self.file, VERSION)}
-        for prompt, right in self._ask([prompt for prompt in prompts if keys[prompt] not in stored]):
-            line = {"key": keys[prompt], "judge": self.name, "prompt": prompt, "right": right}
-            append_lines(self.file, [{"version": VERSION} | line])
-            stored[keys[prompt]] = right
+        with self.ensemble.keeping(PaidReplies(self.file.parent, "paid-verdicts")) as paid:
+            for prompt, right in self._ask(
+                [prompt for prompt in prompts if keys[prompt] not in stored], paid
+            ):
+                line = {"key": keys[prompt], "judge": self.name, "prompt": prompt, "right": right}
+                append_lines(self.file, [{"version": VERSION} | line])
+                stored[keys[prompt]] = right
         return {prompt: stored[keys[prompt]] for prompt in prompts}
 
-    def _ask(self, prompts: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    def _ask(self, prompts: Sequence[str], paid: PaidReplies | None = None) -> Iterator[tuple[str, bool]]:
         society = Society(_mark, cast={"marker": self.name})
         # As the problem's question, no part of a prompt can be trimmed away.
         jobs = (
@@ -79,6 +83,8 @@ class ModelJudge:
                 faults.append(episode.error or f"it said {quoted(episode.answer or '')}, not yes or no")
             else:
                 yield episode.problem.question, _VERDICTS[said] == "yes"
+        if paid:
+            paid.discard()  # The verdicts are stored, and a reply that gave none must be asked for again.
         if faults:
             raise UserError(
                 f"The judge {self.name} gave no verdict on {len(faults)} of {len(prompts)} replies. "

@@ -17,6 +17,7 @@ from immo.evaluation.outcomes import Outcome, accuracy_of, outcome_of_episode, s
 from immo.evaluation.problems import problem_digests
 from immo.evaluation.sampling import majority_votes, summarize_samples
 from immo.runs.folder import exclusive
+from immo.runs.paid import PaidReplies
 from immo.runtime import Society
 from immo.tasks import Example, Task
 from immo.utils import processes
@@ -96,7 +97,7 @@ def evaluate(
     store, problems = EvalFolder(Path(folder)), problem_digests(examples)
     identity = eval_settings(ensemble, society, problems, swap_images)
 
-    def conclude() -> Record:
+    def conclude(paid: PaidReplies) -> Record:
         if len(store.collect(keys, keep_failed=True)) < len(keys):
             raise UserError(
                 f"Some ranks' transcripts are not in {folder}. Every node must share that folder."
@@ -104,6 +105,8 @@ def evaluate(
         samples = [replace(sample, digest=problems[sample.id]) for sample in judged(store.all_episodes())]
         result, outcomes = concluded(samples, store.verdicts)
         store.finish(result, outcomes)
+        if not result["incomplete"]:
+            paid.discard()
         return result | {"folder": str(folder)}
 
     with exclusive(store.path):
@@ -111,10 +114,11 @@ def evaluate(
         if done:
             unit = "problems" if settings.samples == 1 else "samples"
             say(f"{len(done)} of {len(keys)} {unit} are already answered in {folder}.")
-        for episode in played(done):
-            store.add(episode)
+        with ensemble.keeping(PaidReplies(store.path)) as paid:
+            for episode in played(done):
+                store.add(episode)
         processes.gather(None)
-        return _on_main_process(conclude)
+        return _on_main_process(lambda: conclude(paid))
 
 
 def _rejudged(
