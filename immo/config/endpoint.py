@@ -21,8 +21,9 @@ class EndpointSettings(Settings):
     """The base URL of an OpenAI-compatible server, such as http://127.0.0.1:8000/v1."""
     key_env: str | None = None
     """The environment variable that holds the key. The key itself is never a setting."""
-    dialect: Literal["openai", "vllm"] = "openai"
-    """With vllm, the server continues a started reply and keeps to the choices, as a local member does."""
+    dialect: Literal["openai", "vllm", "ollama"] = "openai"
+    """With vllm, the server continues a started reply and keeps to the choices, as a local member does.
+    With ollama, its own API is used, so that it cuts no prompt and drops no image unnoticed."""
     extra_body: dict[str, JsonValue] = {}  # noqa: RUF012
     """Fields laid over every request. A null takes that field out."""
     concurrency: PositiveInt = 8

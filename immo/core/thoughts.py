@@ -1,4 +1,4 @@
-"""Parting a thinking model's thought from its reply."""
+"""Turning a model's thinking on or off, and parting its thought from its reply."""
 
 # What opens a thought, and what closes it.
 THOUGHT_TAGS = {
@@ -7,6 +7,11 @@ THOUGHT_TAGS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
 }
+
+
+def thinking_switches(thinking: bool | None) -> dict[str, bool]:
+    """The variables by which chat templates know whether to think."""
+    return {} if thinking is None else dict.fromkeys(("enable_thinking", "thinking"), thinking)
 
 
 def split_thought(text: str, opened: bool = False) -> tuple[str, str]:

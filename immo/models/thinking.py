@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from immo.config.members import MemberSettings
-from immo.core.thoughts import THOUGHT_TAGS
+from immo.core.thoughts import THOUGHT_TAGS, thinking_switches
 from immo.models.families import Family
 
 Thought = Literal["open", "possible", "none"]
@@ -45,5 +45,4 @@ class Tags:
 
 
 def template_arguments(settings: MemberSettings) -> dict[str, Any]:
-    switches = () if settings.thinking is None else ("enable_thinking", "thinking")
-    return dict.fromkeys(switches, settings.thinking) | settings.template_arguments
+    return thinking_switches(settings.thinking) | settings.template_arguments

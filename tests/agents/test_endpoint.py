@@ -188,7 +188,7 @@ def test_a_time_out_is_retried_and_then_named(server):
     member = agent(server.url, timeout=0.2, retries=1)
     [error] = member.respond([call()])
     assert isinstance(error, EndpointError) and "no reply within 0.2 s" in str(error)
-    assert member.calls_sent == 2
+    assert "tried 2 times" in str(error)
 
 
 def test_retries_are_bounded_and_fail_that_call_only(server):
@@ -219,7 +219,7 @@ def test_retry_after_may_be_a_date():
         (refuses(307, headers={"location": "/elsewhere"}), "endpoint.url"),
         (refuses(429, code="insufficient_quota"), "out of credit"),
         (refuses(429, headers={"retry-after": "86400"}), "max_wait"),
-        (refuses(400, "'max_tokens' is not supported", code="unsupported_parameter"), "extra_body"),
+        (refuses(400, "'top_k' is not supported", code="unsupported_parameter"), "extra_body"),
     ],
 )
 def test_a_fault_that_every_call_would_meet_stops_the_run_at_once(server, fault, cure):
@@ -255,7 +255,6 @@ def test_a_server_that_is_not_there_stops_the_run():
         (refuses(400, "this image is not valid"), "not valid"),
         (says(None, refusal="I will not."), "I will not"),
         (says("", "content_filter"), "content filter"),
-        (says("<think>Let me see", "length"), "Raise max_new_tokens"),
     ],
 )
 def test_what_a_retry_cannot_mend_fails_the_call_at_once(server, fault, reason):
@@ -272,7 +271,7 @@ def test_an_empty_reply_is_asked_for_once_more_without_stop_strings(server):
 
 
 def test_a_reply_that_stays_empty_stands(server):
-    server.script(says(None))
+    server.script(says(""))
     assert ask(server).text == ""
     assert len(server.requests) == 2
 

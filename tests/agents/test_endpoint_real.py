@@ -1,11 +1,6 @@
 """The endpoint agent against `transformers serve`, on loopback."""
 
-import os
-import signal
-import socket
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +9,7 @@ from immo.agents.endpoint.agent import EndpointAgent
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Message
 from immo.utils.errors import UserError
+from tests.real_servers import free_port, serving
 
 pytestmark = pytest.mark.real
 
@@ -23,26 +19,10 @@ CONTEXT = 128
 
 @pytest.fixture(scope="module")
 def url():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     options = f"--host 127.0.0.1 --port {port} --device cpu --dtype float32 --max-model-len {CONTEXT}"
-    command = [Path(sys.executable).with_name("transformers"), "serve", MODEL, *options.split()]
-    # The model runs in a child of the server, so the whole group is stopped.
-    with subprocess.Popen(command, start_new_session=True) as server:
-        try:
-            deadline = time.monotonic() + 600
-            while not listening(port):
-                assert server.poll() is None and time.monotonic() < deadline
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            if server.poll() is None:
-                os.killpg(server.pid, signal.SIGKILL)
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with serving([Path(sys.executable).with_name("transformers"), "serve", MODEL, *options.split()], port):
+        yield f"http://127.0.0.1:{port}/v1"
 
 
 def respond(url, *calls, model=MODEL, **endpoint):

@@ -1,8 +1,6 @@
 """A frozen member behind an OpenAI-compatible server."""
 
 import asyncio
-import random
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,49 +8,46 @@ from typing import Any
 
 import openai
 from anyio.from_thread import start_blocking_portal
-from pydantic import ValidationError
 
-from immo.agents.endpoint.chat import Completion, data_url, estimate_tokens, read_reply, request_body, shorten
+from immo.agents.endpoint import ollama
+from immo.agents.endpoint.chat import DISPENSABLE, Traits, data_url, request_body, shorten
+from immo.agents.endpoint.completion import Completion, estimate_tokens, read_reply
+from immo.agents.endpoint.connection import FAILURES_THAT_SUGGEST_AN_OUTAGE, Connection
 from immo.agents.endpoint.faults import (
-    BudgetSpent,
     EndpointError,
+    OutOfTokens,
     Overflow,
+    RefusedField,
     Transient,
-    Unreachable,
-    fault_for,
     quote,
+    sees_no_images,
 )
-from immo.agents.endpoint.keys import read_key, without_key
 from immo.config.members import MemberSettings
-from immo.core.episode import Call, ImageRef, Reply
+from immo.core.episode import Call, ImageRef, Message, Reply
 from immo.core.tool_calls import as_plain
 from immo.utils.errors import UserError
+from immo.utils.terminal import say
 
-_FIRST_WAIT = 0.5
 _MOST_TRIMS = 16
-_FAILURES_THAT_MEAN_AN_OUTAGE = 8
-_SENT_HEADERS = {"accept", "accept-encoding", "content-length", "content-type", "host", "user-agent"}
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_GREETING = Call((Message("user", "Say hello."),))
 
 
 class EndpointAgent:
     def __init__(self, member: MemberSettings) -> None:
         if not (member.endpoint and member.model):
             raise ValueError(f"{member.label} has no endpoint")
-        self._model, self._endpoint, self._max_new_tokens = (
-            member.model,
-            member.endpoint,
-            member.max_new_tokens,
-        )
+        self._member, self._model, self._endpoint = member, member.model, member.endpoint
         self._plain_tools = member.tool_format == "plain"
-        self._key = read_key(member.endpoint.key_env)
-        self.calls_sent = 0
-        self.tokens_used = 0
-        self._has_answered = False
+        self._connection = Connection(member.model, member.endpoint)
+        self._traits = Traits(thinks=bool(member.thinking))
+        self._own_limit = next((name for name in _LIMITS if member.endpoint.extra_body.get(name)), None)
+        self._has_vision = False
         self._failures_in_a_row = 0
-        self._paused_until = 0.0
+        self._warnings: set[str] = set()
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        self._check_budget(len(calls))  # A batch that cannot be finished is not paid for.
+        self._connection.check_budget(len(calls))  # A batch that cannot be finished is not paid for.
         # A loop in a thread of its own works under a notebook's loop too, and Ctrl-C cancels its requests.
         with start_blocking_portal() as portal:
             return portal.call(
@@ -68,7 +63,7 @@ class EndpointAgent:
             for index, call in unsent:
                 results[index] = await self._result(client, call, encode)
 
-        async with self._client() as client:
+        async with self._connection.client() as client:
             workers = [asyncio.create_task(work(client)) for _ in calls[: self._endpoint.concurrency]]
             try:
                 await asyncio.gather(*workers)
@@ -78,21 +73,6 @@ class EndpointAgent:
                 await asyncio.gather(*workers, return_exceptions=True)
         return [results[index] for index in range(len(calls))]
 
-    def _client(self) -> openai.AsyncOpenAI:
-        transport = openai.DefaultAsyncHttpxClient(
-            follow_redirects=False, event_hooks={"request": [self._set_headers]}
-        )
-        return openai.AsyncOpenAI(
-            base_url=self._endpoint.url, api_key="unused", max_retries=0, timeout=None, http_client=transport
-        )
-
-    async def _set_headers(self, request: Any) -> None:
-        """The client adds keys, ids and custom headers from OPENAI_* variables, whatever the address."""
-        for name in set(request.headers) - _SENT_HEADERS:
-            del request.headers[name]
-        if self._key:
-            request.headers["authorization"] = f"Bearer {self._key}"
-
     async def _result(
         self, client: openai.AsyncOpenAI, call: Call, encode: Callable[[ImageRef], str]
     ) -> Reply | Exception:
@@ -101,94 +81,132 @@ class EndpointAgent:
         except Exception as error:
             return error
         try:
-            return await self._reply(client, call, urls)
+            reply = await self._reply(client, call, urls)
         except EndpointError as error:
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row == FAILURES_THAT_SUGGEST_AN_OUTAGE:
+                self._failures_in_a_row = 0
+                await self._stop_if_every_call_fails(client)
             return error
+        self._failures_in_a_row = 0
+        return reply
+
+    async def _stop_if_every_call_fails(self, client: openai.AsyncOpenAI) -> None:
+        """A count alone cannot tell: a resumed eval asks only the problems that failed before."""
+        try:
+            await self._reply(client, _GREETING, {})
+        except EndpointError as error:
+            raise UserError(
+                f"Stopped: {FAILURES_THAT_SUGGEST_AN_OUTAGE} calls in a row to {self._model} failed, and so "
+                f"did a plain greeting: {error}\nCheck the member's settings and the server, then run the "
+                "command again."
+            ) from None
 
     async def _reply(self, client: openai.AsyncOpenAI, call: Call, urls: Mapping[ImageRef, str]) -> Reply:
+        if urls and self._endpoint.dialect == "ollama":
+            await self._require_vision(client)
         asked, trims, was_empty = call, 0, False
         while True:
-            body = request_body(asked, self._model, self._endpoint, self._max_new_tokens, urls)
+            body, had_room_to_think = self._body(asked, urls), self._traits.thinks
             try:
                 completion = await self._complete(client, body)
+                reply = self._read(call, asked, completion)
+                self._require_room(reply, completion, body, had_room_to_think)
+            except RefusedField as fault:
+                self._leave_out(fault, body)
             except Overflow:
                 shorter = shorten(asked)
                 if shorter is None or trims == _MOST_TRIMS:
                     raise
                 asked, trims = shorter, trims + 1
-                continue
-            reply = read_reply(call, completion)
-            self.tokens_used += reply.prompt_tokens + reply.reply_tokens or estimate_tokens(
-                "".join(message.text for message in asked.messages) + completion.reasoning + completion.text
-            )
-            if completion.refusal:
-                raise EndpointError(f"{self._model} refused: {quote(completion.refusal)}")
-            if reply.cut_off and not reply.text:
-                raise EndpointError(
-                    f"{self._model} ran out of tokens before it replied. Raise max_new_tokens."
-                )
-            if reply.text or was_empty:
-                return replace(reply, prompt_trimmed=trims > 0)
-            # Once more, without the stop strings: the server may have stopped at a leading line break.
-            asked, was_empty = replace(asked, stop=(), seed=call.seed + 1), True
+            except OutOfTokens:
+                self._traits.thinks = True
+                if self._body(asked, urls) == body:
+                    raise self._out_of_tokens() from None
+            else:
+                if reply.text or was_empty:
+                    self._require_content(reply, completion)
+                    return replace(reply, prompt_trimmed=trims > 0)
+                # Once more, without the stop strings: the server may have stopped at a leading line break.
+                asked, was_empty = replace(asked, stop=(), seed=call.seed + 1), True
+
+    def _body(self, call: Call, urls: Mapping[ImageRef, str]) -> dict[str, Any]:
+        return request_body(call, self._member, self._endpoint, self._traits, urls)
 
     async def _complete(self, client: openai.AsyncOpenAI, body: dict[str, Any]) -> Completion:
-        retries = 0
-        while True:
-            while (pause := self._paused_until - time.monotonic()) > 0:
-                await asyncio.sleep(pause)
-            try:
-                completion = await self._send(client, body)
-            except Transient as fault:
-                if fault.wait is not None:  # Retry-After holds for every request to this server.
-                    self._paused_until = max(self._paused_until, time.monotonic() + fault.wait)
-                if retries == self._endpoint.retries:
-                    raise self._giving_up(fault) from None
-                backoff = min(_FIRST_WAIT * 2 ** min(retries, 16), self._endpoint.max_wait)
-                await asyncio.sleep(backoff * random.SystemRandom().uniform(0.5, 1))
-                retries += 1
-            else:
-                self._has_answered, self._failures_in_a_row = True, 0
-                return completion
+        path = "/chat/completions"
+        parse: Callable[[str], Completion] = Completion.model_validate_json
+        if self._endpoint.dialect == "ollama":
+            path, body, parse = "/api/chat", ollama.chat_request(body), ollama.read_completion
 
-    async def _send(self, client: openai.AsyncOpenAI, body: dict[str, Any]) -> Completion:
-        self._check_budget(1)
-        self.calls_sent += 1
-        url, seconds = self._endpoint.url, self._endpoint.timeout
-        # The client's exceptions hold the request, and so the key. None is kept as a cause.
-        try:
-            async with asyncio.timeout(seconds):
-                text = without_key(await client.post("/chat/completions", body=body, cast_to=str), self._key)
-            return Completion.model_validate_json(text)
-        except openai.APIStatusError as error:
-            response, text = error.response, without_key(error.response.text, self._key)
-            fault = fault_for(response.status_code, response.headers, text, self._endpoint)
-        except TimeoutError:
-            fault = Transient(f"{url} gave no reply within {seconds:g} s (endpoint.timeout)")
-        except openai.APIConnectionError as error:
-            fault = Unreachable(without_key(f"Cannot reach {url}: {error.__cause__ or error}", self._key))
-        except ValidationError:
-            fault = Transient(f"{url} sent no chat completion, but: {quote(text)}")
-        raise fault
+        def read(text: str) -> Completion:
+            if (completion := parse(text)).is_broken_off:
+                raise Transient(f"{self._endpoint.url} broke off its reply: {quote(text)}")
+            return completion
 
-    def _giving_up(self, fault: Transient) -> Exception:
-        """A server that is down stops the run, which would otherwise score every problem as wrong."""
-        self._failures_in_a_row += 1
-        message = f"{fault} (tried {self._endpoint.retries + 1} times)."
-        never_reached = isinstance(fault, Unreachable) and not self._has_answered
-        if never_reached or self._failures_in_a_row >= _FAILURES_THAT_MEAN_AN_OUTAGE:
-            return UserError(f"{message}\nCheck endpoint.url and the server, then run the command again.")
-        return EndpointError(message)
+        return await self._connection.post(client, path, body, read)
 
-    def _check_budget(self, more_calls: int) -> None:
-        calls, tokens = self._endpoint.call_budget, self._endpoint.token_budget
-        if calls and self.calls_sent + more_calls > calls:
-            raise BudgetSpent(
-                f"Stopped: {self._model} has had {self.calls_sent} of its {calls} calls, and needs "
-                f"{more_calls} more. Raise endpoint.call_budget, then run the command again."
+    def _read(self, call: Call, asked: Call, completion: Completion) -> Reply:
+        reply = read_reply(call, completion)
+        self._connection.tokens_used += reply.prompt_tokens + reply.reply_tokens or estimate_tokens(
+            "".join(message.text for message in asked.messages) + completion.reasoning + completion.text
+        )
+        if completion.system_fingerprint == ollama.FINGERPRINT:
+            self._warn(
+                f"{self._endpoint.url} is Ollama, which cuts long prompts and drops images that a model "
+                "cannot see, without saying so. Set endpoint.dialect to ollama to prevent both."
             )
-        if tokens and self.tokens_used >= tokens:
-            raise BudgetSpent(
-                f"Stopped: {self._model} has used {self.tokens_used} tokens of its {tokens}. "
-                "Raise endpoint.token_budget, then run the command again."
-            )
+        if completion.refusal:
+            raise EndpointError(f"{self._model} refused: {quote(completion.refusal)}")
+        return reply
+
+    def _require_room(
+        self, reply: Reply, completion: Completion, body: dict[str, Any], had_room_to_think: bool
+    ) -> None:
+        """A reply may be cut off at its own limit, but not because a thought or the prompt took its room."""
+        if self._endpoint.dialect == "ollama" and ollama.filled_context(body, reply):
+            raise Overflow(f"{self._model} filled its context. Raise options.num_ctx in endpoint.extra_body.")
+        thought_tokens = completion.thought_tokens or estimate_tokens(reply.thought)
+        self._traits.thinks |= thought_tokens > 0
+        room = self._member.max_thought_tokens if had_room_to_think or self._own_limit else 0
+        if reply.cut_off and (not reply.text or thought_tokens > room):
+            raise OutOfTokens
+
+    def _out_of_tokens(self) -> OutOfTokens:
+        limit = (
+            f"{self._own_limit} in endpoint.extra_body"
+            if self._own_limit
+            else "the member's max_thought_tokens"
+        )
+        return OutOfTokens(
+            f"{self._model} ran out of tokens before it replied. Raise {limit}, or set `thinking: false`."
+        )
+
+    def _require_content(self, reply: Reply, completion: Completion) -> None:
+        """An empty text is the model's own reply. No text at all, or a thought alone, is a fault."""
+        if not reply.text and (completion.message.content is None or reply.thought):
+            cause = f"{self._model} sent a reply with no content"
+            self._warn(f"{cause}. Each such episode fails, and a resumed eval tries it again.")
+            raise EndpointError(f"{cause} (finish_reason: {quote(completion.finish_reason) or 'none'}).")
+
+    def _leave_out(self, fault: RefusedField, body: dict[str, Any]) -> None:
+        """A field that the user has set is the user's to remove."""
+        refused = (fault.words & body.keys() & DISPENSABLE.keys()) - self._endpoint.extra_body.keys()
+        if not refused:
+            raise fault
+        self._traits.refused |= refused
+        for name in sorted(refused):
+            if loss := DISPENSABLE[name]:
+                self._warn(f"{self._model} refuses `{name}`, so it is left out. {loss}")
+
+    async def _require_vision(self, client: openai.AsyncOpenAI) -> None:
+        if not self._has_vision:
+            about = {"model": self._model}
+            if not await self._connection.post(client, "/api/show", about, ollama.has_vision):
+                raise sees_no_images(f"Ollama says that {self._model} has no vision.")
+            self._has_vision = True
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            say(f"Warning: {text}", "yellow")

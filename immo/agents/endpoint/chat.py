@@ -1,117 +1,66 @@
-"""A call as a chat completion request, and the completion as a reply. No network here."""
+"""A call as a chat completion request. No network here."""
 
 import base64
 import io
 import json
-import re
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from PIL import Image
-from pydantic import BaseModel, Field
 
+from immo.agents.endpoint.completion import estimate_tokens, stops_of
 from immo.config.endpoint import EndpointSettings
-from immo.core.episode import ACT, Call, ImageRef, Reply
+from immo.config.members import MemberSettings
+from immo.core.episode import ACT, Call, ImageRef
 from immo.core.images import open_image
-from immo.core.thoughts import split_thought
+from immo.core.thoughts import thinking_switches
 from immo.core.tool_calls import as_chat, as_functions
 from immo.core.trimming import droppable, without_oldest
 
+DISPENSABLE = {
+    "seed": "Its samples may differ from run to run.",
+    "temperature": "The server chooses the temperature, so even an eval may not be greedy.",
+    "reasoning_effort": "The member's `thinking` may have no effect.",
+    "chat_template_kwargs": "The member's `template_arguments` and `thinking` may have no effect.",
+    "max_tokens": "",  # Its newer name is sent instead.
+}
+"""Fields that are left out once a server refuses them, and what is lost by that."""
 _LONGEST_SIDE = 2048
-_CHARACTERS_PER_TOKEN = 3
 _LEAST_TRIM = 64
 
 
-class _Part(BaseModel):
-    text: str = ""
-    thinking: "str | list[_Part] | None" = None
+@dataclass
+class Traits:
+    """What a server's responses have shown about it."""
 
-
-class _Function(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class _ToolCall(BaseModel):
-    function: _Function
-
-
-class _Message(BaseModel):
-    tool_calls: list[_ToolCall] | None = None
-    content: str | list[_Part] | None = None
-    refusal: str | None = None
-    # vLLM sends the first, and once sent the second. Some servers fill them with other things than text.
-    reasoning: Any = None
-    reasoning_content: Any = None
-
-
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class Completion(BaseModel):
-    """The little that is read of a response. The client's own types let any JSON through unchecked."""
-
-    choices: Annotated[list[_Choice], Field(min_length=1)]
-    usage: _Usage | None = None
-
-    @property
-    def text(self) -> str:
-        """Of several tool calls, the first stands for the reply."""
-        if calls := self.choices[0].message.tool_calls:
-            name, arguments = calls[0].function.name, calls[0].function.arguments or "{}"
-            return f"{name}({arguments if isinstance(arguments, str) else json.dumps(arguments)})".replace(
-                "\n", " "
-            )
-        return _text_of(self.choices[0].message.content)
-
-    @property
-    def reasoning(self) -> str:
-        """A thought that the server has parted from the reply. Mistral makes it a part of the content."""
-        message = self.choices[0].message
-        parts = message.content if isinstance(message.content, list) else []
-        found = (message.reasoning, message.reasoning_content, "".join(_text_of(p.thinking) for p in parts))
-        return next((text.strip() for text in found if text and isinstance(text, str)), "")
-
-    @property
-    def refusal(self) -> str | None:
-        [choice, *_] = self.choices
-        return choice.message.refusal or (
-            "content filter" if choice.finish_reason == "content_filter" else None
-        )
-
-
-def _text_of(content: str | list[_Part] | None) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content or ())
-
-
-def estimate_tokens(text: str) -> int:
-    return -(-len(text) // _CHARACTERS_PER_TOKEN)
+    thinks: bool = False
+    refused: set[str] = field(default_factory=set)
 
 
 def request_body(
-    call: Call, model: str, endpoint: EndpointSettings, max_new_tokens: int, urls: Mapping[ImageRef, str]
+    call: Call,
+    member: MemberSettings,
+    endpoint: EndpointSettings,
+    traits: Traits,
+    urls: Mapping[ImageRef, str],
 ) -> dict[str, Any]:
     messages = as_chat(call.messages, call.tools)
     for made in (made for message in messages for made in message.get("tool_calls", ())):
-        made["function"]["arguments"] = json.dumps(made["function"]["arguments"], default=str)
+        arguments = json.dumps(made["function"]["arguments"], default=str)
+        made["function"]["arguments"] = json.loads(arguments) if endpoint.dialect == "ollama" else arguments
     if not any(message["role"] == "user" for message in messages):
         messages.append({"role": "user", "content": ""})
     users = [message for message in messages if message["role"] == "user"]
     longest_choice = max((len(choice.encode()) + 1 for choice in call.choices), default=0)
+    thought_tokens = member.max_thought_tokens if traits.thinks else 0
     body: dict[str, Any] = {
-        "model": model,
+        "model": member.model,
         "messages": messages,
-        "max_tokens": max(call.token_limit(max_new_tokens), longest_choice),
+        "max_tokens": max(call.token_limit(member.max_new_tokens), longest_choice) + thought_tokens,
         "temperature": call.temperature,
         "seed": call.seed % 2**31,  # Several servers hold it in 32 bits.
+        **_thinking_fields(member, endpoint),
     }
     if call.tools:
         body |= {"tools": as_functions(call.tools), "tool_choice": "auto" if call.kind == ACT else "none"}
@@ -122,7 +71,7 @@ def request_body(
         if call.choices and call.choose != "free":
             space = " " if call.start else ""
             body["structured_outputs"] = {"choice": [space + choice for choice in call.choices]}
-        elif stops := _stops(call):
+        elif (stops := stops_of(call)) and not traits.thinks:  # They would end the thought.
             body |= {"stop": list(stops), "include_stop_str_in_output": True}
     elif call.start:
         # The standard has no started replies. Nor is `stop` sent: most servers would drop the "?" it names.
@@ -137,6 +86,9 @@ def request_body(
                 {"type": "image_url", "image_url": {"url": urls[part["image"]]}} if "image" in part else part
                 for part in message["content"]
             ]
+    if "max_tokens" in traits.refused:
+        body["max_completion_tokens"] = body["max_tokens"]
+    body |= dict.fromkeys(traits.refused)
     return {name: value for name, value in (body | endpoint.extra_body).items() if value is not None}
 
 
@@ -144,31 +96,15 @@ def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def read_reply(call: Call, completion: Completion) -> Reply:
-    whole = completion.text
-    thought, said = ("", whole) if whole.strip() in call.choices else split_thought(whole)
-    text = _without_start(said, call.start.strip())
-    end = None if text.strip() in call.choices else replace(call, stop=_stops(call)).end_of(text)
-    usage = completion.usage or _Usage()
-    return Reply(
-        text[:end].strip(),
-        prompt_tokens=usage.prompt_tokens or 0,
-        reply_tokens=usage.completion_tokens or 0,
-        cut_off=end is None and completion.choices[0].finish_reason == "length",
-        thought=completion.reasoning or thought,
-    )
-
-
-def _stops(call: Call) -> tuple[str, ...]:
-    """A line break ends a small model's answer, but a large one may reason first and answer lines later."""
-    return tuple(stop for stop in call.stop if call.kind != "answer" or stop.strip())
-
-
-def _without_start(text: str, start: str) -> str:
-    if not start:
-        return text
-    whole_word = r"\b" if start[-1].isalnum() else ""
-    return re.sub(rf"\A\s*(\*\*)?{re.escape(start)}{whole_word}(?(1)(\*\*)?)", "", text, flags=re.IGNORECASE)
+def _thinking_fields(member: MemberSettings, endpoint: EndpointSettings) -> dict[str, Any]:
+    """Hosted APIs take an effort, and servers of open models take variables for the chat template."""
+    effort = member.template_arguments.get("reasoning_effort")
+    if endpoint.dialect == "ollama":
+        return {"think": effort or member.thinking}
+    if effort is None and member.thinking is not None:
+        effort = "medium" if member.thinking else "none"
+    variables = thinking_switches(member.thinking) | member.template_arguments
+    return {"reasoning_effort": effort, "chat_template_kwargs": variables or None}
 
 
 def shorten(call: Call) -> Call | None:

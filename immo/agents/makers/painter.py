@@ -7,7 +7,7 @@ import openai
 from PIL import Image
 from pydantic import NonNegativeFloat, PositiveInt
 
-from immo.agents.endpoint.faults import fault_for, quote
+from immo.agents.endpoint.faults import RefusedField, fault_for, quote
 from immo.agents.endpoint.keys import read_key, without_key
 from immo.agents.makers.base import FolderSettings, Maker, load_pretrained, read_settings
 from immo.config.endpoint import EndpointSettings
@@ -83,13 +83,20 @@ def _endpoint_generator(model: str, endpoint: EndpointSettings, settings: Painte
                 reply = client.post(url, json=body, headers={"authorization": f"Bearer {key}"} if key else {})
         except Exception as error:
             raise UserError(without_key(f"Cannot reach {url}: {error}. Check endpoint.url.", key)) from None
-        if reply.status_code in (401, 403):
-            raise fault_for(reply.status_code, reply.headers, "", endpoint)
+        said = without_key(reply.text, key)
+        fault = None if reply.is_success else fault_for(reply.status_code, reply.headers, said, endpoint)
+        # OpenAI's models refuse the field, and always send b64_json. Other servers send a link without it.
+        if isinstance(fault, RefusedField) and "response_format" in fault.words & body.keys():
+            fields["response_format"] = None
+            return generate(prompt)
+        if isinstance(fault, UserError):
+            raise fault
         try:
             content = base64.b64decode(reply.json()["data"][0]["b64_json"])
         except (LookupError, TypeError, ValueError):
-            said = quote(without_key(reply.text, key))
-            raise UserError(f"{url} sent no `b64_json` picture, but {reply.status_code}: {said}") from None
+            raise UserError(
+                f"{url} sent no `b64_json` picture, but {reply.status_code}: {quote(said)}"
+            ) from None
         return open_image(ImageRef(f"from {url}", lambda: content))
 
     return generate
