@@ -4,6 +4,7 @@ First the teacher writes a lesson for each rationale. Then, with the teacher unl
 through the society. An example without a rationale is sampled, and kept if it ends right.
 """
 
+import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 from immo.core.episode import Episode, Problem
 from immo.core.tool_calls import RESULT
 from immo.ensemble import Ensemble
+from immo.runs.paid import PaidReplies
 from immo.runs.transcripts import image_to_json
 from immo.runtime import Script, Society
 from immo.tasks import Example, judge, load_for_training
@@ -26,12 +28,14 @@ from immo.training.teacher import Rejected, briefing, read_exchanges, write_dial
 from immo.training.writer import Writer, fault_in, script_by
 from immo.utils import processes
 from immo.utils.errors import UserError
-from immo.utils.files import Record, append_lines, read_lines
+from immo.utils.files import Record, append_lines, read_lines, write_atomically
 from immo.utils.plugins import load_function, names_a_file
 from immo.utils.seeding import derive_seed
 from immo.utils.terminal import progress, say
 
 RULES = "rules"
+# Reasons that say nothing about the problem, which the next prep therefore tries again.
+_FAILURES = ("the teacher failed (", "the society failed (")
 
 
 def prepare(stage: Stage) -> Record:
@@ -43,12 +47,15 @@ def prepare(stage: Stage) -> Record:
     stage.begin(task, inputs=[Path(config.prep.teacher.rpartition(":")[0])])
     by_model = config.prep.teacher != RULES and not preparation.writer and not config.prep.replies
     taught = [e for e in examples if e.rationales and e.problem.image]
-    if by_model and taught and preparation.teacher_turns:
-        stage.announce([config.prep.teacher])
-        preparation.teach(taught)
-        processes.gather(None)  # No rank reads the lessons before the first has written them.
-        stage.ensemble.unload(config.prep.teacher)
-    preparation.write_dialogues(examples)
+    if not run.stage("sft"):  # SFT resumes only with the dialogues that it began with.
+        preparation.forget_failures()
+    with stage.ensemble.keeping(PaidReplies(run.path)) as paid:
+        if by_model and taught and preparation.teacher_turns:
+            stage.announce([config.prep.teacher])
+            preparation.teach(taught)
+            processes.gather(None)  # No rank reads the lessons before the first has written them.
+            stage.ensemble.unload(config.prep.teacher)
+        preparation.write_dialogues(examples)
 
     written = {record["id"] for record in read_lines(run.dialogues, VERSION)}
     rejected = Counter(preparation.rejections().values())
@@ -56,6 +63,10 @@ def prepare(stage: Stage) -> Record:
         raise UserError(f"No dialogue was accepted: {_listed(rejected)}. {preparation.cure}")
     summary = {"dialogues": len(written), "rejected": dict(rejected.most_common())}
     say(f"prep: {len(written)} dialogues in {run.dialogues}; rejected: {_listed(rejected) or 'none'}")
+    if failed := sum(count for reason, count in rejected.items() if reason.startswith(_FAILURES)):
+        say(f"Warning: {failed} problem(s) failed. Until SFT begins, `immo prep` tries them again.", "yellow")
+    elif processes.is_main_process():
+        paid.discard()
     if not preparation.writer:
         _warn_of_unused_solutions(run.dialogues, examples)
     stage.finish(summary)
@@ -96,6 +107,13 @@ class _Preparation:
 
     def rejections(self) -> dict[str, str]:
         return {r["id"]: r["rejected"] for r in read_lines(self._lessons_file, VERSION) if r["rejected"]}
+
+    def forget_failures(self) -> None:
+        if processes.is_main_process() and any(r.startswith(_FAILURES) for r in self.rejections().values()):
+            records = read_lines(self._lessons_file, VERSION)
+            kept = (record for record in records if not (record["rejected"] or "").startswith(_FAILURES))
+            write_atomically(self._lessons_file, "".join(json.dumps(record) + "\n" for record in kept))
+        processes.gather(None)
 
     def teach(self, examples: Sequence[Example]) -> None:
         done = {record["id"] for record in read_lines(self._lessons_file, VERSION)}
