@@ -6,6 +6,7 @@ from pathlib import Path
 from immo.core.episode import Reply
 from immo.utils import processes
 from immo.utils.files import append_lines, read_lines
+from immo.utils.terminal import say
 
 VERSION = 1
 _FIELDS = [name for name in Reply.__dataclass_fields__ if name not in ("tokens", "image")]
@@ -23,6 +24,8 @@ class PaidReplies:
             for file in sorted(folder.glob(self._pattern))
             for line in read_lines(file, VERSION)
         }
+        if self._earlier:
+            say(f"{len(self._earlier)} replies of endpoints are stored, and will not be paid for again.")
 
     def get(self, request: str) -> Reply | None:
         return self._earlier.get(request)

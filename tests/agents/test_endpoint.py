@@ -421,7 +421,7 @@ def test_an_eval_that_a_budget_stopped_resumes_without_asking_again(server, cli,
         return cli("eval", "--config", "tiny", *task, *endpoint_for("reasoner", server), *limits)
 
     stopped = evaluate(5)
-    assert stopped.code == 2 and "call_budget" in stopped.err and len(server.requests) == 4
+    assert stopped.code == 2 and "call_budget" in stopped.err and len(server.requests) == 5
     assert evaluate(50).json["n"] == len(server.requests) == 6
 
 

@@ -30,8 +30,8 @@ def marks(body):
     return says("Yes." if '"couch"' in body["messages"][-1]["content"] else "No, they differ.")
 
 
-def cast(server=None, judge="grader", model="big"):
-    endpoint = server and {"url": server.url, "retries": 0, "concurrency": 1}
+def cast(server=None, judge="grader", model="big", **limits):
+    endpoint = server and {"url": server.url, "retries": 0, "concurrency": 1, **limits}
     members = MEMBERS | ({"grader": {"model": model, "endpoint": endpoint}} if server else {})
     config = validate({"members": members, "society": "blind", "eval": {"judge": server and judge}})
     reasoner = ScriptedAgent(lambda call: CASES[call.keep][1])

@@ -1,14 +1,16 @@
-"""An outage is never a score, and paid replies are never lost."""
+"""An outage is never a score."""
 
 import resource
 from contextlib import contextmanager
 
 import pytest
 
+from immo.core.episode import ImageRef
 from immo.evaluation import evaluate
+from immo.runs.transcripts import image_to_json
 from immo.runtime import Society
 from immo.utils.errors import UserError
-from tests.evaluation.helpers import colour_task, number_of, reason, scripted
+from tests.evaluation.helpers import colour_task, number_of, paint, reason, scripted
 from tests.fault_server import fault_server, refuses, says
 
 
@@ -108,3 +110,9 @@ def test_a_file_size_limit_is_a_plain_error_and_the_command_resumes(cli, loads, 
     assert stopped.code == 2 and file in stopped.err and "ulimit -f" in stopped.err
     assert run(tmp_path / "limited").code == run(tmp_path / "free").code == 0
     assert (tmp_path / "limited" / file).read_bytes() == (tmp_path / "free" / file).read_bytes()
+
+
+def test_a_picture_that_cannot_be_copied_is_an_error_and_not_a_broken_record(tmp_path):
+    picture = ImageRef("in memory", paint(tmp_path / "0.png", 0).read_bytes)
+    with files_limited_to(10), pytest.raises(OSError, match="too large"):
+        image_to_json(picture, tmp_path)

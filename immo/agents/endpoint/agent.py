@@ -1,6 +1,7 @@
 """A frozen member behind an OpenAI-compatible server."""
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -22,9 +23,11 @@ from immo.agents.endpoint.faults import (
     quote,
     sees_no_images,
 )
+from immo.config.endpoint import PACING
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, ImageRef, Message, Reply
 from immo.core.tool_calls import as_plain
+from immo.runs.paid import PaidReplies
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
 
@@ -45,9 +48,11 @@ class EndpointAgent:
         self._has_vision = False
         self._failures_in_a_row = 0
         self._warnings: set[str] = set()
+        self.paid: PaidReplies | None = None
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        self._connection.check_budget(len(calls))  # A batch that cannot be finished is not paid for.
+        if not self.paid:  # The replies of a batch that cannot be finished would be lost.
+            self._connection.check_budget(len(calls))
         # A loop in a thread of its own works under a notebook's loop too, and Ctrl-C cancels its requests.
         with start_blocking_portal() as portal:
             return portal.call(
@@ -58,10 +63,18 @@ class EndpointAgent:
         results: dict[int, Reply | Exception] = {}
         unsent = enumerate(calls)
         encode = cache(data_url)
+        stops: list[UserError] = []
 
         async def work(client: openai.AsyncOpenAI) -> None:
             for index, call in unsent:
-                results[index] = await self._result(client, call, encode)
+                try:
+                    results[index] = await self._result(client, call, encode)
+                except UserError as stop:
+                    if not self.paid:
+                        raise
+                    stops.append(stop)  # The requests under way are paid for, so they may finish.
+                if stops:
+                    return
 
         async with self._connection.client() as client:
             workers = [asyncio.create_task(work(client)) for _ in calls[: self._endpoint.concurrency]]
@@ -71,6 +84,8 @@ class EndpointAgent:
                 for worker in workers:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
+        if stops:
+            raise stops[0]
         return [results[index] for index in range(len(calls))]
 
     async def _result(
@@ -80,6 +95,8 @@ class EndpointAgent:
             urls = {image: await asyncio.to_thread(encode, image) for image in call.images}
         except Exception as error:
             return error
+        if (paid := self.paid) and (earlier := paid.get(request := self._digest(call, urls))):
+            return earlier
         try:
             reply = await self._reply(client, call, urls)
         except EndpointError as error:
@@ -89,7 +106,17 @@ class EndpointAgent:
                 await self._stop_if_every_call_fails(client)
             return error
         self._failures_in_a_row = 0
+        if paid:
+            paid.add(request, reply)
         return reply
+
+    def _digest(self, call: Call, urls: Mapping[ImageRef, str]) -> str:
+        """Of all that decides the reply. An image counts by its content."""
+        member = self._member.model_dump(exclude={"endpoint": PACING}, exclude_defaults=True)
+        speakers = [message.speaker for message in call.messages]
+        parts = [[part if isinstance(part, str) else urls[part] for part in each] for each in call.parts]
+        request = (member, replace(call, messages=(), image=None), speakers, parts)
+        return hashlib.sha256(repr(request).encode()).hexdigest()
 
     async def _stop_if_every_call_fails(self, client: openai.AsyncOpenAI) -> None:
         """A count alone cannot tell: a resumed eval asks only the problems that failed before."""
