@@ -179,7 +179,10 @@ class _Preparation:
 
     def _lessons(self, examples: Sequence[Example]) -> Iterator[Record]:
         settings = self._settings
-        society = Society(write_dialogue, {"turns": self.teacher_turns}, {"teacher": settings.teacher})
+        limit = self._stage.config.members[settings.teacher].max_new_tokens
+        society = Society(
+            write_dialogue, {"turns": self.teacher_turns, "max_tokens": limit}, {"teacher": settings.teacher}
+        )
         pending = {example.id: example for example in examples}
         for attempt in range(settings.attempts):
             problems = {id: briefing(example) for id, example in pending.items()}

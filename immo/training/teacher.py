@@ -62,14 +62,15 @@ def briefing(example: Example) -> Problem:
     return Problem(_brief(example.problem.question, example.answer or "", " ".join(example.rationales)))
 
 
-async def write_dialogue(problem: Problem, teacher: Role, *, turns: int) -> str:
+async def write_dialogue(problem: Problem, teacher: Role, *, turns: int, max_tokens: int = 0) -> str:
+    """max_tokens: the teacher's own limit, which counts if it is more than the exchanges usually need."""
     asked = "one short question" if turns == 1 else f"{turns} short questions"
     talk = [Message("system", _INSTRUCTIONS.format(asked=asked))]
     for question, solution, notes, exchanges in _EXAMPLES:
         lines = [f"Q{n}: {q}\nA{n}: {a}" for n, (q, a) in enumerate(exchanges[:turns], 1)]
         talk += [Message("user", _brief(question, solution, notes)), Message("assistant", "\n".join(lines))]
     talk.append(Message("user", problem.question))
-    return await teacher(talk, kind="teach", max_tokens=_TOKENS_PER_EXCHANGE * turns)
+    return await teacher(talk, kind="teach", max_tokens=max(max_tokens, _TOKENS_PER_EXCHANGE * turns))
 
 
 def read_exchanges(text: str, example: Example, turns: int) -> tuple[Exchange, ...]:

@@ -115,6 +115,14 @@ def test_an_outright_dialogue_ends_on_the_problem_and_its_solution(turns, writte
     assert not any("Q2" in shown(call) for call in teacher.calls)
 
 
+@pytest.mark.parametrize(("own", "limit"), [(32, 96), (300, 300)])
+def test_max_new_tokens_can_raise_the_teachers_limit(own, limit, tmp_path):
+    task_file(tmp_path)
+    teacher = ScriptedAgent(lambda _: GOOD)
+    prep(tmp_path, {"teacher": teacher}, f"members.teacher.max_new_tokens={own}")
+    assert {call.max_tokens for call in teacher.calls} == {limit}
+
+
 def test_direct_answers_have_no_image_and_no_rationale(tmp_path):
     task_file(tmp_path)
     prep(tmp_path, {"teacher": ScriptedAgent(lambda _: GOOD)}, "prep.direct_share=1")
