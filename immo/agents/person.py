@@ -16,6 +16,8 @@ from immo.utils.terminal import console, printable, say
 class PersonAgent:
     """Shows what a model in that role would be shown, on standard error, and reads standard input."""
 
+    device = "terminal"
+
     def __init__(self) -> None:
         self._last_shown: tuple[Message, ...] = ()
 

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from immo.config.base import Settings
 from immo.config.data import DataSettings
+from immo.config.episode import EpisodeSettings
 from immo.config.evaluation import EvalSettings
 from immo.config.members import MemberSettings
 from immo.config.tools import ToolSettings
@@ -27,6 +28,7 @@ class Config(Settings):
     """Each society's settings, under its name."""
     cast: dict[str, str | list[str]] = {}  # noqa: RUF012
     """Role to member(s). Other roles go to the member of their name, else to `observer` or `reasoner`."""
+    episode: EpisodeSettings = EpisodeSettings()
     tools: ToolSettings = ToolSettings()
     data: DataSettings = DataSettings()
     prep: PrepSettings = PrepSettings()

@@ -16,6 +16,8 @@ from immo.utils.errors import UserError
 from immo.utils.files import write_atomically
 
 MAX_PIXELS = 150_000_000
+# Processors scale the short side up to their own size, which makes a thin image take gigabytes.
+MAX_ASPECT_RATIO = 1000
 # Pillow opens many more, some by starting other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM")
 SUFFIXES = {
@@ -108,6 +110,10 @@ def _opened(image: ImageRef) -> Iterator[Image.Image]:
             with Image.open(source, formats=_readable_formats()) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise UserError(too_large)
+                if max(picture.size) > MAX_ASPECT_RATIO * min(picture.size):
+                    raise UserError(
+                        f"{name} has one side over {MAX_ASPECT_RATIO:,} times the other. Crop it."
+                    )
                 yield picture
     except Image.DecompressionBombError as error:
         raise UserError(too_large) from error

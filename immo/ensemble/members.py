@@ -16,7 +16,7 @@ from immo.core.episode import Agent, Episode, Problem
 from immo.ensemble.casting import cast_society, members_of, nested_society, warn_of_misspelt_role
 from immo.ensemble.setup import Setup, resolve_setup
 from immo.runs.paid import PaidReplies
-from immo.runtime import Job, Runtime, Society, ToolLimits
+from immo.runtime import EpisodeLimits, Job, Runtime, Society, ToolLimits
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
 
@@ -25,7 +25,8 @@ from immo.utils.terminal import say
 class Ensemble:
     """agents: those loaded, or put there.
 
-    reproducible: each `play` starts from empty KV caches, so that no bit of it depends on an earlier one.
+    reproducible: each `play` starts from empty KV caches, so that no bit of it depends on an earlier one,
+        and none depends on timing.
     """
 
     setup: Setup
@@ -76,11 +77,11 @@ class Ensemble:
     def job(self, society: Society, problem: Problem, id: str = "0", **fields: Any) -> Job:
         """An episode as eval plays it. `fields` replace any of its settings that they do not leave None."""
         given = {name: value for name, value in fields.items() if value is not None}
-        limits = ToolLimits(**self.config.tools.model_dump())
         defaults: dict[str, Any] = {
             "seed": self.config.seed,
             "choose": self.config.eval.choose,
-            "tool_limits": limits,
+            "tool_limits": ToolLimits(**self.config.tools.model_dump()),
+            "limits": EpisodeLimits(**self.config.episode.model_dump()),
         }
         return Job(society, problem, id, **(defaults | given))
 
@@ -91,7 +92,7 @@ class Ensemble:
         for agent in self.agents.values() if self.reproducible else ():
             if hasattr(agent, "prefixes"):
                 agent.prefixes.clear()
-        return Runtime(self).run(jobs, width)
+        return Runtime(self, self.reproducible).run(jobs, width)
 
     @contextmanager
     def keeping(self, paid: PaidReplies) -> Iterator[PaidReplies]:

@@ -1,8 +1,22 @@
 """Runs societies, batches their calls and records every turn."""
 
+from immo.runtime.job import EpisodeLimits, Job, MakeJob, Members, Script
 from immo.runtime.role import Role
-from immo.runtime.scheduler import Job, Runtime, Script
+from immo.runtime.scheduler import Runtime
 from immo.runtime.society import Cast, Society, SocietyFunction
 from immo.runtime.tool import Tool, ToolLimits
 
-__all__ = ["Cast", "Job", "Role", "Runtime", "Script", "Society", "SocietyFunction", "Tool", "ToolLimits"]
+__all__ = [
+    "Cast",
+    "EpisodeLimits",
+    "Job",
+    "MakeJob",
+    "Members",
+    "Role",
+    "Runtime",
+    "Script",
+    "Society",
+    "SocietyFunction",
+    "Tool",
+    "ToolLimits",
+]

@@ -1,20 +1,29 @@
 """A place in a society, as the society's function sees it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import inspect
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from PIL import Image
+
 from immo.core.episode import ACT, IMAGE_MARK, Call, ImageRef, Message, Problem, Reply, image_mark
-from immo.core.tool_calls import find_call
+from immo.core.images import ImageSource, image_from
+from immo.core.tool_calls import ToolCall, find_call
 from immo.runtime.tool import Tool
 from immo.utils.errors import UserError
 
 _NOW_REPLY = "Now give your reply."
 
 
-class UnseenImages(UserError):
+class BadCall(UserError):
     """The society's mistake, for which no member's reply is to blame."""
+
+
+class UnseenImages(BadCall):
+    """A society that was written for one picture got several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +45,7 @@ class EpisodeContext(Protocol):
 
     def speak(self, call: Call) -> Awaitable[str]: ...
     def run_tool(
-        self, role: str, reply: str, tools: Sequence[Tool], images: Sequence[ImageRef]
+        self, role: str, reply: str, asked: ToolCall, tools: Sequence[Tool], images: Sequence[ImageRef]
     ) -> Awaitable[Reply]: ...
     def may_call_tools(self) -> bool: ...
 
@@ -59,8 +68,8 @@ class Role:
         self,
         prompt: str | Sequence[Message],
         *,
-        image: ImageRef | None = None,
-        images: Sequence[ImageRef] = (),
+        image: ImageSource | None = None,
+        images: Sequence[ImageSource] = (),
         kind: str | None = None,
         choices: Sequence[str] = (),
         start: str = "",
@@ -70,8 +79,8 @@ class Role:
     ) -> Awaitable[str]:
         """Have whoever plays this role reply.
 
-        prompt: one message from the user, or a whole conversation.
-        image: shown with the prompt.
+        prompt: one message from the user, or a whole conversation as a list of `Message`.
+        image: shown with the prompt: the problem's, a path, a file's bytes or a PIL image.
         images: any number, in place of `image`. Several are named `<image 1>`, `<image 2>` and so on,
             and one that the prompt names stands at that place.
         kind: what the turn is for. Warm-up knows `caption`, `ask`, `observe`, `summary` and `answer`.
@@ -82,10 +91,12 @@ class Role:
         max_tokens: the longest reply. Default: the member's `max_new_tokens`.
         tools: typed functions with docstrings, which the member may call before it replies.
         """
-        if image and images:
-            raise UserError(f"{self.path} is given both `image` and `images`. Put them all in `images`.")
-        pictures = self._pictures(image or images)
-        messages = (Message("user", prompt),) if isinstance(prompt, str) else tuple(prompt)
+        pictures = self._pictures(images)
+        if image is not None:
+            if pictures:
+                raise BadCall(f"{self.path} is given both `image` and `images`. Put them all in `images`.")
+            pictures = self._pictures(image)
+        messages = self._messages(prompt)
         sees = pictures or any(message.images for message in messages)
         call = Call(
             messages=messages,
@@ -123,12 +134,43 @@ class Role:
     def _for_pictures(self, count: int) -> "Role":
         return replace(self, _tools=tuple(tool.for_pictures(count) for tool in self._tools))
 
-    def _pictures(self, given: ImageRef | Sequence[ImageRef] | None) -> tuple[ImageRef, ...]:
+    def _messages(self, prompt: object) -> tuple[Message, ...]:
+        if isinstance(prompt, str):
+            return (Message("user", prompt),)
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | Mapping | Awaitable):
+            prompt = [prompt]
+        messages = tuple(prompt)
+        if not messages:
+            raise BadCall(f"The prompt of {self.path} is an empty list. Give a text, or some messages.")
+        return tuple(map(self._message, messages))
+
+    def _message(self, given: object) -> Message:
+        if isinstance(given, Message) and isinstance(given.text, str):
+            return replace(given, images=self._pictures(given.images)) if given.images else given
+        wrong = given.text if isinstance(given, Message) else given
+        if isinstance(wrong, str):
+            found, cure = "a list with plain texts", 'Join them, or make each an immo.Message("user", text).'
+        elif isinstance(wrong, ImageRef | Image.Image | os.PathLike | bytes):
+            found, cure = "an image or a path", 'Write role("Describe it.", image=picture), or read the file.'
+        elif inspect.isawaitable(wrong):
+            found, cure = "a call, not its reply", "Put `await` before that call."
+        else:
+            found, cure = f"of the type {type(wrong).__name__}", "Give a text, or a list of immo.Message."
+        raise BadCall(f"The prompt of {self.path} is {found}. {cure}")
+
+    def _image(self, source: Any) -> ImageRef:
+        try:
+            return image_from(source)
+        except UserError as error:
+            raise BadCall(f"{self.path} is shown something that is no image. {error}") from None
+
+    def _pictures(self, given: ImageSource | Sequence[ImageSource] | None) -> tuple[ImageRef, ...]:
         """A society that was written for one picture must not answer from the first of several."""
-        if given is None or isinstance(given, Sequence):
-            if not all(isinstance(image, ImageRef) for image in given or ()):
-                raise UserError(f"{self.path} is shown something that is no image. Use immo.image_from.")
-            return tuple(given or ())
+        if given is None:
+            return ()
+        if isinstance(given, Sequence) and not isinstance(given, str | bytes | bytearray):
+            return tuple(map(self._image, given))
+        given = self._image(given)
         posed = self._context.problem.images
         if len(posed) > 1 and given == posed[0]:
             raise UnseenImages(
@@ -143,7 +185,7 @@ class Role:
     async def use_tools(
         self,
         prompt: Sequence[Message],
-        picture: ImageRef | Sequence[ImageRef] | None = None,
+        picture: ImageSource | Sequence[ImageSource] | None = None,
         *,
         sees: bool = False,
         max_tokens: int | None = None,
@@ -155,7 +197,7 @@ class Role:
         max_tokens: the longest call. Default: the member's `max_new_tokens`, but at least 256.
         """
         given = current = self._pictures(picture)
-        role, messages, made = self._for_pictures(len(given)), list(prompt), None
+        role, messages, made = self._for_pictures(len(given)), list(self._messages(prompt)), None
         while self._context.may_call_tools():
             shown = current if sees else ()
             reply = await role(messages, kind=ACT, images=shown, max_tokens=max_tokens)
@@ -163,7 +205,7 @@ class Role:
             messages.append(Message("assistant", reply[: call.end] if call else reply))
             if not call:
                 break
-            result = await self._context.run_tool(self.path, reply, role._tools, given)
+            result = await self._context.run_tool(self.path, reply, call, role._tools, given)
             messages.append(Message("tool", result.text))
             if result.image:
                 made, current = result.image, (*given, result.image) if len(given) > 1 else (result.image,)

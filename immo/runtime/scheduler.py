@@ -1,188 +1,54 @@
-"""Many episodes at once, their calls gathered into one batch per member."""
+"""Many episodes in step, their calls gathered into one batch per member."""
 
 import asyncio
-import inspect
 import itertools
-import json
-import random
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Self
 
-from immo.core.episode import Agent, Call, Choose, Episode, ImageRef, Message, Problem, Reply, Turn
-from immo.core.tool_calls import ERROR, RESULT, as_plain, find_call
-from immo.runtime.loop import idle_stopping_loop, run_until_idle
-from immo.runtime.role import UnseenImages
+from immo.core.episode import Agent, Episode, Reply
+from immo.runtime.devices import RemoteAgent, Results, device_of, respond_in_turn
+from immo.runtime.failures import OutOfTime, UnrepeatableTimeout
+from immo.runtime.job import Job, Members
+from immo.runtime.loop import SocietyLoop
+from immo.runtime.play import Play, Waiting
 from immo.runtime.society import Society
-from immo.runtime.tool import Tool, ToolLimits, ToolRunner
+from immo.utils.background import in_thread
 from immo.utils.errors import UserError
-from immo.utils.seeding import derive_seed
 
-Script = Callable[[Call], Reply | None]
-# Counted beside the roles' calls, under a name that no role can have.
-_TOOL_CALLS = ""
-
-
-class Members(Protocol):
-    def __contains__(self, name: object, /) -> bool: ...
-
-    def __getitem__(self, name: str, /) -> Agent | Society: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One episode to run.
-
-    seed: with `id` and each call's key, fixes all sampling; `rollout` tells repeats apart.
-    temperature: one for all members, or a function of the member's name. 0 is greedy.
-    script: serves a call from a record, or returns None to have the member reply.
-    on_error: gets the exception that failed the episode, which itself keeps only the message.
-    """
-
-    society: Society
-    problem: Problem
-    id: str = "0"
-    rollout: int = 0
-    seed: int = 0
-    temperature: float | Callable[[str], float] = 0.0
-    choose: Choose = "constrained"
-    script: Script | None = None
-    on_error: Callable[[Exception], None] = lambda _: None
-    on_turn: Callable[[Turn], None] | None = None
-    tool_limits: ToolLimits = field(default_factory=ToolLimits)
-
-
-@dataclass(slots=True)
-class _Waiting:
-    run: "_SocietyRun"
-    call: Call
-    reply: asyncio.Future[Any]
-    """Gets a member's text, or a tool's whole `Reply`."""
-    tools: ToolRunner | None = None
-
-
-@dataclass(slots=True)
-class _SocietyRun:
-    """A society in an episode. A member that is itself a society gets another, under its role's prefix."""
-
-    runtime: "Runtime"
-    job: Job
-    episode: Episode
-    society: Society
-    problem: Problem
-    prefix: str = ""
-    depth: int = 0
-    calls_by_role: Counter[str] = field(default_factory=Counter)
-    member_by_role: dict[str, str] = field(default_factory=dict)
-    faults: list[Exception] = field(default_factory=list)
-
-    async def play(self, key: str = "") -> str:
-        # Not seeded by rollout, so that a replay of an episode gets the same random numbers.
-        rng = random.Random(derive_seed(self.job.seed, self.job.id, key))
-        name = self.society.name
-        try:
-            answer = await self.society.play(self.problem, self, rng)
-        except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            # It is no `Exception`, so it would end the task and leave the episode live for ever.
-            raise RuntimeError(f"the society {name} awaited something that was cancelled") from error
-        if answer is None:
-            raise TypeError(f"the society {name} returned None, not its answer")
-        if inspect.isawaitable(answer):
-            raise TypeError(f"the society {name} returned a call, not its reply. Write `return await`")
-        return str(answer)
-
-    def note(self, name: str, value: Any) -> None:
-        json.dumps(value)  # Fails this episode now, not the whole run when its transcript is written.
-        self.episode.notes[self.prefix + name] = value
-
-    def has_member(self, name: str) -> bool:
-        return name in self.runtime.members
-
-    def tokens_spent(self, role: str) -> int:
-        own = [t.reply for t in self.episode.turns if f"{t.call.role}/".startswith(f"{self.prefix}{role}/")]
-        return sum(reply.prompt_tokens + reply.reply_tokens for reply in own)
-
-    def speak(self, call: Call) -> Awaitable[str]:
-        return self._wait_for(call, self._member(call))
-
-    def may_call_tools(self) -> bool:
-        return self.calls_by_role[_TOOL_CALLS] < self.job.tool_limits.max_calls
-
-    async def run_tool(
-        self, role: str, reply: str, tools: Sequence[Tool], images: Sequence[ImageRef]
-    ) -> Reply:
-        """The turn's role is the caller's with `/tool` added, and its member is `tool:NAME`."""
-        if not self.may_call_tools():  # Roles that act at the same time may all have found one left.
-            return Reply(f"{ERROR}no calls are left.")
-        self.calls_by_role[_TOOL_CALLS] += 1
-        asked = find_call(reply, [tool.schema for tool in tools])
-        tool = next((tool for tool in tools if asked and tool.schema.name == asked.name), None)
-        given = tuple(images) if tool and tool.image_parameters else ()
-        message = Message("user", reply, given if len(given) > 1 else ())
-        call = Call(
-            (message,), role=f"{role}/{RESULT}", kind=RESULT, image=given[0] if len(given) == 1 else None
-        )
-        member, runner = (
-            f"tool:{tool.schema.name if tool else 'unknown'}",
-            ToolRunner(tuple(tools), self.job.tool_limits),
-        )
-        result: Reply = await self._wait_for(call, member, runner)
-        return result
-
-    def _wait_for(self, call: Call, member: str, tools: ToolRunner | None = None) -> Awaitable[Any]:
-        job, role = self.job, self.prefix + call.role
-        key = f"{role}#{self.calls_by_role[role]}"
-        self.calls_by_role[role] += 1
-        call = replace(
-            call,
-            key=key,
-            role=role,
-            member=member,
-            temperature=job.temperature(member) if callable(job.temperature) else job.temperature,
-            choose=job.choose,
-            seed=derive_seed(job.seed, job.id, job.rollout, key),
-            keep=job.problem.question,
-        )
-        waiting = _Waiting(self, call, self.runtime._loop.create_future(), tools)
-        self.runtime._waiting.append(waiting)
-        return waiting.reply
-
-    def _member(self, call: Call) -> str:
-        """A role keeps the member that its first call got."""
-        if call.role not in self.member_by_role:
-            sees_image = bool(call.images)
-            self.member_by_role[call.role] = self.society.member_for(
-                call.role, self.runtime.members, sees_image
-            )
-        return self.member_by_role[call.role]
-
-    def record(self, turn: Turn) -> None:
-        self.episode.turns.append(turn)
-        if self.job.on_turn:
-            self.job.on_turn(turn)
+_Batch = tuple[Agent, list[Waiting]]
+_Answers = dict[Waiting, Reply | Exception]
 
 
 class Runtime:
-    """Use `run` for a list of jobs, or `submit` and `step` when they arrive over time."""
+    """Use `run` for a list of jobs, or `submit` and `step`.
 
-    _MAX_NESTING = 16
+    A step's batches are answered at the same time, but its replies are handed over together and in a fixed
+    order, so no later batch depends on which member was quicker.
 
-    def __init__(self, members: Members) -> None:
-        self.members = members
-        self._waiting: list[_Waiting] = []
-        self._finished: list[Episode] = []
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._loop = idle_stopping_loop(lambda: bool(self._waiting or self._finished or not self._tasks))
-        self.live = 0
+    reproducible: a batch also waits for episodes that sleep or await a thread, and an episode that fails
+        because of the time stops the run.
+    """
+
+    def __init__(self, members: Members, reproducible: bool = False) -> None:
+        self.members, self._reproducible = members, reproducible
+        self._loop = SocietyLoop()
+        self._plays: set[Play] = set()
+        self._waiting: list[Waiting] = []
+        self._ended: list[Play] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def live(self) -> int:
+        return len(self._plays)
 
     def run(self, jobs: Iterable[Job], width: int | None = None) -> Iterator[Episode]:
         """Yield episodes as they end, with at most `width` under way, then close."""
@@ -197,118 +63,122 @@ class Runtime:
 
     def submit(self, job: Job) -> Episode:
         """Returns the episode, which fills as `step` is called."""
-        run = _SocietyRun(self, job, Episode(job.id, job.problem, job.rollout), job.society, job.problem)
-        self.live += 1
-        self._start(self._play(run))
-        return run.episode
+        play = Play(job, self.members, self._loop, self._waiting.append, self._ended.append)
+        self._plays.add(play)
+        if self._reproducible or self.live > 1:
+            for each in self._plays if self.live == 2 else [play]:
+                each.allows_timeouts = False
+        return play.episode
 
     def step(self) -> list[Episode]:
         """Answer every waiting call, run on until all wait again, and return the episodes that ended."""
-        run_until_idle(self._loop)
-        batches: dict[str, list[_Waiting]] = defaultdict(list)
-        tool_batches: dict[ToolRunner, list[_Waiting]] = defaultdict(list)
-        for waiting in self._take_waiting():
-            (tool_batches[waiting.tools] if waiting.tools else batches[waiting.call.member]).append(waiting)
-        for name in sorted(batches):
-            self._serve(self.members[name], batches[name])
-        for tools, batch in tool_batches.items():
-            self._serve(tools, batch)
-        run_until_idle(self._loop)
-        finished, self._finished = self._finished, []
-        self.live -= len(finished)
-        return finished
+        self._loop.run_until(self._can_go_on)
+        self._answer(sorted((w for w in self._waiting if not w.reply.done()), key=_in_key_order))
+        self._loop.run_until()
+        ended = self._ended.copy()
+        self._ended.clear()
+        self._plays.difference_update(ended)
+        for play in ended:
+            if self._reproducible and isinstance(play.failure, OutOfTime | UnrepeatableTimeout):
+                raise UserError(f"Stopped at problem {play.job.id}. {play.failure}")
+        return [play.episode for play in ended]
 
     def close(self) -> None:
         if self._loop.is_closed():
             return
+        for play in self._plays:
+            play.abandon()
         for task in asyncio.all_tasks(self._loop):
             task.cancel()
-        self._tasks.clear()
-        run_until_idle(self._loop)
+        self._loop.run_until()
         self._loop.close()
 
-    def _start(self, coroutine: Any) -> None:
-        task = self._loop.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _can_go_on(self) -> bool:
+        if self._reproducible and any(clock.awaits_timer_or_thread for clock in self._loop.ticking):
+            return False
+        return bool(self._waiting or self._ended or not self._plays)
 
-    def _take_waiting(self) -> Iterator[_Waiting]:
-        """The calls that need a member, in key order. Scripted ones are served on the way."""
-        taken, self._waiting = self._waiting, []
-        taken.sort(key=lambda w: (w.run.job.id, w.run.job.rollout, _natural(w.call.key)))
+    def _answer(self, taken: Sequence[Waiting]) -> None:
+        self._waiting.clear()
+        scripted = {waiting: result for waiting in taken if (result := _from_script(waiting))}
+        tools = [waiting for waiting in taken if waiting.tool and waiting not in scripted]
+        by_member: dict[str, list[Waiting]] = defaultdict(list)
         for waiting in taken:
-            episode, script = waiting.run.episode, waiting.run.job.script
-            if waiting.reply.done() or episode.answer is not None or episode.error is not None:
-                waiting.reply.cancel()
-                continue
-            try:
-                scripted = script(waiting.call) if script else None
-            except LookupError as error:
-                waiting.run.faults.append(error)
-                _deliver(waiting, error)
-                continue
-            if scripted is None:
-                yield waiting
-            else:
-                _deliver(waiting, scripted, replayed=True)
-
-    def _serve(self, member: Agent | Society, batch: list[_Waiting]) -> None:
-        if isinstance(member, Society):
+            if not waiting.tool and waiting not in scripted:
+                by_member[waiting.call.member].append(waiting)
+        # All are loaded before any starts: loading changes torch's global state.
+        batches = [(self.members[name], by_member[name]) for name in sorted(by_member)]
+        answers = self._overlapped([(m, batch) for m, batch in batches if not isinstance(m, Society)], tools)
+        for waiting, result in scripted.items():
+            waiting.play.deliver(waiting, result, replayed=True)
+        for member, batch in (*batches, (None, tools)):
             for waiting in batch:
-                self._start(self._delegate(member, waiting))
-            return
-        for waiting, result in zip(batch, member.respond([w.call for w in batch]), strict=True):
-            if isinstance(result, Exception):
-                waiting.run.faults.append(result)
-            _deliver(waiting, result)
+                if isinstance(member, Society):
+                    waiting.play.delegate(waiting, member)
+                elif waiting in answers:
+                    waiting.play.deliver(waiting, answers[waiting])
 
-    async def _play(self, run: _SocietyRun) -> None:
-        try:
-            run.episode.answer = await run.play()
-        except Exception as error:
-            run.job.on_error(error)
-            run.episode.error = f"{type(error).__name__}: {error}"
-            # The error alone cannot tell: a society may wrap an agent's fault, or trip over its fallback.
-            blameless = run.faults or isinstance(error, OSError | UnseenImages)
-            run.episode.failed_on_reply = bool(run.episode.turns) and not blameless
-        self._finished.append(run.episode)
+    def _overlapped(self, batches: Sequence[_Batch], tools: Sequence[Waiting]) -> _Answers:
+        """One device works in this thread, where Ctrl-C reaches it. The rest work beside it."""
+        by_device: dict[str, list[_Batch]] = defaultdict(list)
+        started: dict[Future[Any], list[Waiting]] = {}
+        with ExitStack() as on_exit:
+            for agent, batch in batches:
+                if isinstance(agent, RemoteAgent):
+                    started[future := agent.submit([waiting.call for waiting in batch])] = batch
+                    on_exit.callback(future.cancel)
+                else:
+                    by_device[device_of(agent)].append((agent, batch))
+            for waiting in tools:
+                started[in_thread(partial(_tool_results, waiting))] = [waiting]
+            # By their names, a person's terminal comes before a GPU, and a GPU before the CPU.
+            here, *elsewhere = [by_device[name] for name in sorted(by_device, reverse=True)] or [[]]
+            on_devices = {in_thread(partial(_respond, turns)): _calls_of(turns) for turns in elsewhere}
+            try:
+                answers = dict(zip(_calls_of(here), _respond(here), strict=True))
+                self._wait_for(started | on_devices)
+                for future, batch in (started | on_devices).items():
+                    if future.done():
+                        answers.update(zip(batch, future.result(), strict=True))
+                return answers
+            finally:
+                on_exit.close()
+                wait(on_devices)  # A model cannot be stopped, and the caller may be about to train it.
 
-    async def _delegate(self, society: Society, waiting: _Waiting) -> None:
-        outer, call = waiting.run, waiting.call
-        # The faults and the counter stay the episode's, so keys are unique if a society is asked twice.
-        run = replace(
-            outer,
-            society=society,
-            problem=_as_problem(call),
-            prefix=f"{call.role}/",
-            depth=outer.depth + 1,
-            member_by_role={},
+    def _wait_for(self, started: Mapping[Future[Any], Sequence[Waiting]]) -> None:
+        """Meanwhile the societies' timeouts fire. Work whose calls were all cancelled is not waited for."""
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(lambda: None)
+
+        for future in started:
+            future.add_done_callback(wake)
+        self._loop.run_until(
+            lambda: all(f.done() or all(w.reply.done() for w in batch) for f, batch in started.items())
         )
-        try:
-            if run.depth > self._MAX_NESTING:
-                raise UserError(f"The member {call.member} contains itself. Give it a cast of its own.")
-            _deliver(waiting, Reply(await run.play(call.key)))
-        except Exception as error:
-            _deliver(waiting, error)
 
 
-def _as_problem(call: Call) -> Problem:
-    """The last message, with all of the call's images. Its own come first, so that its marks hold."""
-    *earlier, last = as_plain(call).messages
-    images = [*last.images, call.image, *(image for message in earlier for image in message.images)]
-    return Problem(last.text, call.choices, images=filter(None, images))
+def _from_script(waiting: Waiting) -> Reply | Exception | None:
+    try:
+        return script(waiting.call) if (script := waiting.play.job.script) else None
+    except LookupError as error:
+        return error
 
 
-def _natural(key: str) -> list[str]:
-    return [part.zfill(9) if part.isdigit() else part for part in key.replace("#", "/").split("/")]
+def _respond(batches: Sequence[_Batch]) -> Results:
+    return [r for agent, batch in batches for r in respond_in_turn(agent, [w.call for w in batch])]
 
 
-def _deliver(waiting: _Waiting, result: Reply | Exception, replayed: bool = False) -> None:
-    if waiting.reply.done():
-        return
-    if isinstance(result, Exception):
-        waiting.reply.set_exception(result)
-        waiting.reply.exception()  # Marks it as seen, in case the episode has failed by then.
-    else:
-        waiting.run.record(Turn(waiting.call, result, replayed))
-        waiting.reply.set_result(result if waiting.tools else result.text)
+def _calls_of(batches: Sequence[_Batch]) -> list[Waiting]:
+    return [waiting for _, batch in batches for waiting in batch]
+
+
+def _tool_results(waiting: Waiting) -> Results:
+    assert waiting.tool
+    return [waiting.tool()]
+
+
+def _in_key_order(waiting: Waiting) -> tuple[str, int, list[str]]:
+    parts = waiting.call.key.replace("#", "/").split("/")
+    return waiting.play.job.id, waiting.play.job.rollout, [p.zfill(9) if p.isdigit() else p for p in parts]

@@ -4,21 +4,20 @@ import asyncio
 import functools
 import inspect
 import json
-import threading
 import time
 import typing
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
+from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from immo.core.episode import Call, ImageRef, Reply, ToolSchema, image_mark
+from immo.core.episode import ImageRef, Reply, ToolSchema, image_mark
 from immo.core.images import image_from
-from immo.core.tool_calls import ERROR, ToolCall, ToolError, find_call, read_arguments, signature
+from immo.core.tool_calls import ERROR, ToolCall, ToolError, read_arguments, signature
+from immo.utils.background import background_loop, in_thread
 from immo.utils.errors import UserError
 from immo.utils.plugins import source_digest
 
@@ -72,9 +71,9 @@ class Tool:
         built_in = self.function.__module__.startswith("immo.")
         return self.schema.name if built_in else f"{self.schema.name} {source_digest(self.function)}"
 
-    def bound(self, call: ToolCall, images: Sequence[ImageRef]) -> Callable[[], Any]:
+    def bound(self, given: dict[str, Any], images: Sequence[ImageRef]) -> Callable[[], Any]:
         try:
-            checked = self._arguments.model_validate(read_arguments(call, [self.schema]))
+            checked = self._arguments.model_validate(given)
         except ValidationError as error:
             fault = error.errors()[0]
             raise ToolError(f"{fault['loc'][0]}: {fault['msg']}. Write {signature(self.schema)}.") from error
@@ -113,69 +112,41 @@ class Tool:
 _tool_of = functools.lru_cache(maxsize=256)(Tool)
 
 
-@dataclass(frozen=True, slots=True)
-class ToolRunner:
-    """The agent for tools' turns. A call's one message is the member's reply that holds the tool call."""
+def run_tool(
+    call: ToolCall, tools: Sequence[Tool], images: Sequence[ImageRef], limits: ToolLimits
+) -> Reply | Exception:
+    """The result, or the member's mistake as a reply. It returns in time even if the tool never does."""
+    deadline = time.monotonic() + limits.timeout
 
-    tools: tuple[Tool, ...]
-    limits: ToolLimits
+    def work() -> Reply:
+        arguments = read_arguments(call, [tool.schema for tool in tools])
+        tool = next(tool for tool in tools if tool.schema.name == call.name)
+        result = tool.bound(arguments, images)()
+        if inspect.isawaitable(result):
+            loop = background_loop("tools and rewards")
+            result = asyncio.run_coroutine_threadsafe(_awaited(result, deadline), loop).result()
+        return _reply(result, len(images), limits.max_characters)
 
-    def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        deadline = time.monotonic() + self.limits.timeout
-        started = [self._start(call, deadline) for call in calls]
-        wait(started, self.limits.timeout)
-        return [self._result(future) for future in started]
+    wait([future := in_thread(work)], limits.timeout)
+    error = future.exception() if future.done() else _Late()
+    if error is None:
+        return future.result()
+    if isinstance(error, UserError):  # Such as an unreadable picture, which is not the member's mistake.
+        return error
+    if isinstance(error, _Late):
+        cause = f"no result within {limits.timeout:g} seconds."
+    else:
+        cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+    return Reply(ERROR + " ".join(cause.split())[:_LONGEST_ERROR])
 
-    def _start(self, call: Call, deadline: float) -> Future[Reply]:
-        """In a daemon thread, so that a tool that never returns holds up neither the batch nor the exit."""
-        future: Future[Reply] = Future()
-        try:
-            work = self._bound(call)
-        except Exception as error:
-            future.set_exception(error)
-            return future
-        loop = _tool_loop()
 
-        def run() -> None:
-            try:
-                result = work()
-                if inspect.isawaitable(result):
-                    result = asyncio.run_coroutine_threadsafe(_awaited(result, deadline), loop).result()
-                future.set_result(self._reply(result, len(call.images)))
-            except BaseException as error:  # Such as SystemExit, from a tool that wraps a command line.
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-    def _bound(self, call: Call) -> Callable[[], Any]:
-        schemas = [tool.schema for tool in self.tools]
-        asked = find_call(call.messages[-1].text, schemas)
-        assert asked
-        read_arguments(asked, schemas)  # Refuses an unknown name.
-        tool = next(tool for tool in self.tools if tool.schema.name == asked.name)
-        return tool.bound(asked, call.messages[-1].images or call.images)
-
-    def _result(self, future: Future[Reply]) -> Reply | Exception:
-        error = future.exception() if future.done() else _Late()
-        if error is None:
-            return future.result()
-        if isinstance(error, UserError):  # Such as an unreadable picture, which is not the member's mistake.
-            return error
-        if isinstance(error, _Late):
-            cause = f"no result within {self.limits.timeout:g} seconds."
-        else:
-            cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
-        return Reply(ERROR + " ".join(cause.split())[:_LONGEST_ERROR])
-
-    def _reply(self, result: Any, pictures: int) -> Reply:
-        if isinstance(result, ImageRef | Image.Image):
-            made = f"The tool made {image_mark(pictures + 1)}." if pictures > 1 else _NEW_PICTURE
-            return Reply(made, image=image_from(result))
-        is_json = result is None or isinstance(result, dict | list | tuple | bool)
-        text = json.dumps(result, ensure_ascii=False, default=str) if is_json else str(result)
-        limit = self.limits.max_characters
-        return Reply(text[:limit] + " [cut]" * (len(text) > limit), cut_off=len(text) > limit)
+def _reply(result: Any, pictures: int, limit: int) -> Reply:
+    if isinstance(result, ImageRef | Image.Image):
+        made = f"The tool made {image_mark(pictures + 1)}." if pictures > 1 else _NEW_PICTURE
+        return Reply(made, image=image_from(result))
+    is_json = result is None or isinstance(result, dict | list | tuple | bool)
+    text = json.dumps(result, ensure_ascii=False, default=str) if is_json else str(result)
+    return Reply(text[:limit] + " [cut]" * (len(text) > limit), cut_off=len(text) > limit)
 
 
 class _Late(Exception):
@@ -190,17 +161,3 @@ async def _awaited(result: Awaitable[Any], deadline: float) -> Any:
         if limit.expired():
             raise _Late from None
         raise
-
-
-@functools.cache
-def _tool_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a tool's client or semaphore stays bound to the loop that first used it."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # asyncio lets these out of a task.
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop

@@ -1,4 +1,4 @@
-"""The HTTP routes, and the limits at the limits."""
+"""The HTTP routes, and the limits on requests."""
 
 import asyncio
 import secrets
@@ -113,7 +113,7 @@ class _Completions:
         try:
             yield events
         finally:
-            ticket.abandoned = True
+            self.worker.abandon(ticket)
 
 
 async def _ending(events: asyncio.Queue[Event], receive: Receive) -> Episode:
@@ -123,6 +123,8 @@ async def _ending(events: asyncio.Queue[Event], receive: Receive) -> Episode:
         while isinstance(update := await events.get(), Turn):
             pass
         return _succeeded(update)
+    except asyncio.CancelledError:
+        raise Refusal(503, "The server is stopping. Try again soon.", "stopping") from None
     finally:
         hang_up.cancel()
 
@@ -164,7 +166,7 @@ async def _error_response(_: Request, error: Exception) -> Response:
 
 
 def build_app(ensemble: Ensemble, society: Society, name: str, limits: Limits) -> FastAPI:
-    worker = Worker(ensemble, ensemble.config.eval.width)
+    worker = Worker(ensemble)
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "immo"}
 
     @asynccontextmanager

@@ -11,6 +11,9 @@ from immo.server.app import Limits, build_app
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
 
+# With the worker's own wait, this stays under the 10 s that Docker allows after SIGTERM.
+_SECONDS_TO_FINISH = 5
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -28,7 +31,10 @@ def url_of(listener: socket.socket) -> str:
 
 def build_server(ensemble: Ensemble, society: Society, name: str, limits: Limits) -> uvicorn.Server:
     app = build_app(ensemble, society, name, limits)
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+    config = uvicorn.Config(
+        app, log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=_SECONDS_TO_FINISH
+    )
+    return uvicorn.Server(config)
 
 
 def serve(ensemble: Ensemble, society: Society, name: str, limits: Limits, host: str, port: int) -> None:

@@ -14,6 +14,7 @@ from immo.core.images import image_from
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "HEIF")
 _MOST_PIXELS = 50_000_000
+_MOST_STRETCH = 200
 _MOST_IMAGES = 16
 _MOST_CHOICES = 256
 _MOST_CHARACTERS = 200_000
@@ -70,7 +71,10 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Other fields, such as `max_tokens` and `top_p`, are ignored: each member has its own limits."""
+    """Other fields, such as `max_tokens` and `top_p`, are ignored: each member has its own limits.
+
+    So is `tools`, which Open WebUI sends with every chat. A model that is offered tools need not call one.
+    """
 
     model: str
     messages: Annotated[list[_Message], Field(min_length=1)]
@@ -85,7 +89,7 @@ class ChatRequest(BaseModel):
     # A client that asks for these relies on them, so they are refused rather than ignored.
     n: int | None = None
     logprobs: bool | None = None
-    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
 
     @field_validator("temperature")
@@ -108,7 +112,7 @@ class ChatRequest(BaseModel):
         asked = {
             "n": self.n not in (None, 1),
             "logprobs": self.logprobs,
-            "tools": self.tools,
+            "tool_choice": self.tool_choice not in (None, "auto", "none"),
             "response_format": self.response_format not in (None, {"type": "text"}),
         }
         return [name for name, wanted in asked.items() if wanted]
@@ -189,7 +193,13 @@ def _image(url: str) -> ImageRef:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as picture:
             if picture.width * picture.height > _MOST_PIXELS:
                 raise Image.DecompressionBombError
+            if max(picture.size) > _MOST_STRETCH * min(picture.size):
+                raise Refusal(400, f"One side of the image is over {_MOST_STRETCH} times the other. Crop it.")
+            if picture.format == "JPEG":
+                picture.draft(None, (1, 1))  # Damage also shows at an eighth of the size, which is quicker.
             picture.load()
+    except Refusal:
+        raise
     except Image.DecompressionBombError:
         raise Refusal(400, f"The image has over {_MOST_PIXELS:,} pixels. Scale it down.") from None
     except Exception:

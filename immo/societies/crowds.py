@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from immo.core.episode import Problem
-from immo.runtime import Job, Role, Runtime, Society, SocietyFunction
+from immo.runtime import Role, Runtime, Society, SocietyFunction
 from immo.societies.hooks import Played
 from immo.utils.errors import UserError
 
@@ -33,7 +33,7 @@ def subject_of(problem: Problem) -> str:
 
 def baseline(played: Played, function: SocietyFunction) -> str:
     """What another function makes of the same problem, with the same cast."""
-    job = Job(Society(function, cast=played.society.cast), played.episode.problem)
+    job = played.make_job(Society(function, cast=played.society.cast), played.episode.problem)
     [episode] = Runtime(played.members).run([job])
     if episode.answer is None:
         raise UserError(f"The baseline failed: {episode.error}")

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from immo.core.episode import Episode
-from immo.runtime import Society
-from immo.runtime.scheduler import Members
+from immo.runtime import Job, MakeJob, Members, Society
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +23,7 @@ class Played:
     society: Society
     members: Members
     folder: Path
+    make_job: MakeJob = Job
 
     def setting(self, name: str) -> Any:
         """The society's setting as given, or else its default."""

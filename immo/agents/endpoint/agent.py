@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import openai
-from anyio.from_thread import start_blocking_portal
 
 from immo.agents.endpoint import ollama
 from immo.agents.endpoint.chat import DISPENSABLE, Traits, data_url, request_body, shorten
@@ -28,6 +28,7 @@ from immo.config.members import MemberSettings
 from immo.core.episode import Call, ImageRef, Message, Reply
 from immo.core.tool_calls import as_plain
 from immo.runs.paid import PaidReplies
+from immo.utils.background import background_loop
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
 
@@ -45,21 +46,27 @@ class EndpointAgent:
         self._connection = Connection(member.model, member.endpoint)
         self._traits = Traits(thinks=bool(member.thinking))
         self._own_limit = next((name for name in _LIMITS if member.endpoint.extra_body.get(name)), None)
+        self._places = asyncio.Semaphore(member.endpoint.concurrency)
         self._has_vision = False
         self._failures_in_a_row = 0
         self._warnings: set[str] = set()
         self.paid: PaidReplies | None = None
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        if not self.paid:  # The replies of a batch that cannot be finished would be lost.
-            self._connection.check_budget(len(calls))
-        # A loop in a thread of its own works under a notebook's loop too, and Ctrl-C cancels its requests.
-        with start_blocking_portal() as portal:
-            return portal.call(
-                self._respond, [as_plain(call) if self._plain_tools else call for call in calls]
-            )
+        future = self.submit(calls)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, no more requests are sent.
+
+    def submit(self, calls: Sequence[Call]) -> Future[list[Reply | Exception]]:
+        """`respond`, without the wait. Cancelling the future cancels its requests."""
+        calls = [as_plain(call) if self._plain_tools else call for call in calls]
+        return asyncio.run_coroutine_threadsafe(self._respond(calls), background_loop("endpoints"))
 
     async def _respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
+        if not self.paid:  # The replies of a batch that cannot be finished would be lost.
+            self._connection.check_budget(len(calls))
         results: dict[int, Reply | Exception] = {}
         unsent = enumerate(calls)
         encode = cache(data_url)
@@ -68,7 +75,8 @@ class EndpointAgent:
         async def work(client: openai.AsyncOpenAI) -> None:
             for index, call in unsent:
                 try:
-                    results[index] = await self._result(client, call, encode)
+                    async with self._places:
+                        results[index] = await self._result(client, call, encode)
                 except UserError as stop:
                     if not self.paid:
                         raise

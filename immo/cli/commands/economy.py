@@ -55,7 +55,8 @@ def economy(
     for name, days in runs.items():
         transcript = folder / (TRANSCRIPT if name == "market" else f"no-market-{TRANSCRIPT}")
         with progress(name, len(examples)) as advance:
-            for figures, episodes in Town(ensemble, society, rules, name == "market", seed).days(examples):
+            town = Town(ensemble, society, rules, name == "market", seed, ensemble.job)
+            for figures, episodes in town.days(examples):
                 append_lines(transcript, [episode_to_json(episode, folder) for episode in episodes])
                 if not days and all(episode.error for episode in episodes):
                     raise UserError(f"Every question of the first day failed. {episodes[0].error}")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from immo.core.episode import Episode
-from immo.runtime import Job, Runtime, Society
-from immo.runtime.scheduler import Members
+from immo.runtime import Job, MakeJob, Members, Runtime, Society
 from immo.societies.market.deals import ENVIRONMENT, Deal
 from immo.societies.market.ledger import Ledger
 from immo.tasks import Example, judge
@@ -35,8 +34,17 @@ class Trader:
 class Town:
     """With `market` false, the same cast answers the same questions, and nobody pays, leaves or spawns."""
 
-    def __init__(self, members: Members, society: Society, rules: Rules, market: bool, seed: int = 0) -> None:
+    def __init__(
+        self,
+        members: Members,
+        society: Society,
+        rules: Rules,
+        market: bool,
+        seed: int = 0,
+        make_job: MakeJob = Job,
+    ) -> None:
         self.members, self.society, self.rules, self.market, self.seed = members, society, rules, market, seed
+        self._make_job = make_job
         self.ledger = Ledger()
         self.traders: dict[str, list[Trader]] = {}
         for side, default in SIDES.items():
@@ -62,7 +70,7 @@ class Town:
         living = {side: [trader.member for trader in traders] for side, traders in self.traders.items()}
         settings = {**self.society.settings, "market": self.market}
         society = Society(self.society.function, settings, {**self.society.cast, **living}, self.society.name)
-        jobs = [Job(society, example.problem, example.id, seed=self.seed) for example in examples]
+        jobs = [self._make_job(society, example.problem, example.id, seed=self.seed) for example in examples]
         by_id = {episode.id: episode for episode in Runtime(self.members).run(jobs)}
         return [by_id[example.id] for example in examples]
 

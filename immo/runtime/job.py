@@ -1,0 +1,52 @@
+"""What the runtime is asked to play, and with whom."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from immo.core.episode import Agent, Call, Choose, Problem, Reply, Turn
+from immo.runtime.society import Society
+from immo.runtime.tool import ToolLimits
+
+Script = Callable[[Call], Reply | None]
+
+
+class Members(Protocol):
+    def __contains__(self, name: object, /) -> bool: ...
+
+    def __getitem__(self, name: str, /) -> Agent | Society: ...
+
+
+@dataclass(frozen=True, slots=True)
+class EpisodeLimits:
+    max_rounds: int = 500
+    max_calls: int = 100_000
+    timeout: float = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One episode to run.
+
+    seed: with `id` and each call's key, fixes all sampling; `rollout` tells repeats apart.
+    temperature: one for all members, or a function of the member's name. 0 is greedy.
+    script: serves a call from a record, or returns None to have the member reply.
+    on_error: gets the exception that failed the episode, which itself keeps only the message.
+    """
+
+    society: Society
+    problem: Problem
+    id: str = "0"
+    rollout: int = 0
+    seed: int = 0
+    temperature: float | Callable[[str], float] = 0.0
+    choose: Choose = "constrained"
+    script: Script | None = None
+    on_error: Callable[[Exception], None] = lambda _: None
+    on_turn: Callable[[Turn], None] | None = None
+    tool_limits: ToolLimits = field(default_factory=ToolLimits)
+    limits: EpisodeLimits = field(default_factory=EpisodeLimits)
+
+
+MakeJob = Callable[..., Job]
+"""Takes `Job`'s arguments. `Ensemble.job` is one that fills in the config's settings."""
