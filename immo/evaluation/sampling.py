@@ -47,7 +47,7 @@ def _vote(example: Example, samples: Sequence[Outcome]) -> Outcome:
         chosen = samples[ballots.index(votes.most_common(1)[0][0])]  # Of equal counts, the first met.
     else:
         chosen = min(samples, key=lambda sample: sample.reply is None)
-    totals = {name: sum(getattr(sample, name) for sample in samples) for name in COUNTS}
+    totals: Record = {name: sum(getattr(sample, name) for sample in samples) for name in COUNTS}
     return replace(chosen, error=next((each.error for each in samples if each.error), None), **totals)
 
 

@@ -61,6 +61,7 @@ def test_a_typo_that_fails_every_episode_stops_the_eval(cli, table, loads, tmp_p
     stopped = cli("eval", "--config", "tiny", "--task", table, "--limit", size, "--society", "mine.py:mine")
     assert (stopped.code, stopped.out) == (2, "")
     assert "NameError" in stopped.err and "siad" in stopped.err
+    assert "mine.py" in stopped.err and "line 3" in stopped.err
 
 
 def test_scattered_failures_stop_neither_the_eval_nor_its_rerun(tmp_path):

@@ -1,5 +1,6 @@
 """Whatever stops a command, each rerun gets further and pays for nothing twice."""
 
+import asyncio
 import json
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from immo.config.loading import validate
 from immo.ensemble import Ensemble, Setup
 from immo.evaluation import evaluate
 from immo.evaluation.predictions import predict
+from immo.runtime import Society
 from immo.utils.errors import UserError
 from tests.evaluation.helpers import COLOURS, colour_task
 from tests.evaluation.test_judging import TASK, cast
@@ -71,6 +73,20 @@ def test_requests_under_way_when_the_budget_ends_are_kept(server, task, tmp_path
     with pytest.raises(UserError, match="token_budget"):
         evaluate(served(server, token_budget=1, concurrency=2), task, folder=tmp_path / "eval")
     assert len((tmp_path / "eval/paid.rank0.jsonl").read_text().splitlines()) == len(server.requests) == 2
+
+
+def test_one_members_stop_loses_no_reply_of_another_that_works_beside_it(server, task, tmp_path):
+    async def both(problem, reasoner, observer):
+        said, _ = await asyncio.gather(reasoner(problem.question), observer(problem.question))
+        return said
+
+    def run():
+        ensemble = served(server)
+        ensemble.agents["observer"] = served(server, model="thrifty", call_budget=2)["observer"]
+        return evaluate(ensemble, task, society=Society(both), folder=tmp_path / "eval")
+
+    server.script(lambda body: time.sleep(0.5 * (body["model"] == "m")) or by_seed(body))
+    assert (rerun_until_done(server, run)[1], len(server.requests)) == (2, 8)
 
 
 def test_an_endpoint_that_dies_loses_no_reply(server, tmp_path):
