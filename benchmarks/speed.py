@@ -22,11 +22,11 @@ from immo.agents.local import LocalAgent
 from immo.config.data import DataSettings
 from immo.core.episode import Call, Message, Problem
 from immo.ensemble import open_ensemble
+from immo.evaluation.rewards import Rewards, exact_match
 from immo.runtime import Job, Runtime
 from immo.tasks import Example, judge, load_task, shapes
 from immo.training.learner import Learner
-from immo.training.rewards import exact_match
-from immo.training.rollouts import roll_out, trajectories_of
+from immo.training.rollouts import rewarded, roll_out, trajectories_of
 from immo.training.update import update
 
 ONE_PASS = ["ppo.num_ppo_epochs=1", "ppo.num_mini_batches=1"]
@@ -134,7 +134,7 @@ def our_step(ensemble, member, examples, reward, learner, reference, seed=0):
     return update(
         learner,
         reference,
-        trajectories_of(groups, member, reward, 0),
+        trajectories_of(rewarded(groups, member, Rewards({"reward": reward})), member, 0),
         settings,
         kl_coef=settings.kl_coef,
         seed=seed,

@@ -1,12 +1,32 @@
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from immo.config.base import Auto, PositiveSize, Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Number = TypeVar("Number", int, float)
 ByMember = Annotated[dict[str, Number], Field(min_length=1)]
+ImportanceMode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
+_FOR_GROUPS = ("leave_one_out", "scale_rewards", "loss_type", "max_resample_times")
+_TRL_NAMES = {
+    "beta": "ppo.kl_coef",
+    "epsilon": "ppo.cliprange",
+    "max_completion_length": "members.NAME.max_new_tokens",
+    "num_generations": "ppo.group_size, with ppo.advantage=group",
+    "num_iterations": "ppo.num_ppo_epochs",
+    "reward_funcs": "ppo.reward",
+    "reward_weights": "ppo.reward, as a mapping from each reward to its weight",
+}
 
 
 class PrepSettings(Settings):
@@ -46,6 +66,10 @@ class CheckpointSettings(Settings):
 def for_member(value: Number | dict[str, Number], member: str) -> Number:
     """One number for all, or one by name. A member that is not named gets the smallest."""
     return value.get(member, min(value.values())) if isinstance(value, dict) else value
+
+
+def reward_name(spec: str) -> str:
+    return spec.rpartition(":")[2]
 
 
 class UpdateSettings(Settings):
@@ -106,12 +130,29 @@ class PpoSettings(UpdateSettings):
     """gae uses a value head; group compares a problem's rollouts; branch, one turn's alternatives."""
     group_size: Annotated[int, Field(ge=2)] = 4
     """Rollouts of each problem, for group and branch."""
+    leave_one_out: bool = True
+    """Compare a rollout with the mean of the others in its group. If false, with the mean of all."""
+    scale_rewards: Literal["none", "group", "batch"] = "none"
+    """Divide a group's advantages by the standard deviation of its own rewards, or of the whole step's."""
+    loss_type: Literal["grpo", "dr_grpo", "dapo", "rloo"] | None = None
+    """How losses are averaged, as in TRL. Default: over the tokens of the groups whose rewards differ.
+
+    grpo: within each trajectory, then over trajectories. dr_grpo: summed, and divided by `max_new_tokens` for
+    each trajectory. dapo: over all tokens. rloo: summed in each trajectory, which is clipped as a whole and
+    has its KL in the reward.
+    """
+    max_resample_times: NonNegativeInt = 0
+    """Replace each group whose rewards are all equal by a group on another problem, up to this many times."""
+    mask_truncated_completions: bool = False
+    """Give no loss to a reply that its token limit cut off. Its episode's reward still counts."""
     gamma: Share = 1.0
     """The discount per token."""
     lam: Share | ByMember[Share] = 1.0
     """GAE's lambda, or that by member (those not named get 1). The Observer's blind critic needs 1."""
     cliprange: PositiveFloat = 0.2
     """How far the probability ratio may leave 1."""
+    epsilon_high: PositiveFloat | None = None
+    """How far the probability ratio may rise above 1. Default: `cliprange`."""
     cliprange_value: PositiveFloat = 0.2
     """How far a value may leave its old estimate."""
     vf_coef: NonNegativeFloat = 0.1
@@ -126,15 +167,74 @@ class PpoSettings(UpdateSettings):
     """Trajectories over which `kl_coef` adapts."""
     max_kl: PositiveFloat = 100
     """Stop when the KL per trajectory exceeds this."""
-    reward: str = "exact_match"
-    """exact_match, judge, earnings (for the economy), or `file.py:function` of (example, episode)."""
+    vllm_importance_sampling_correction: bool = True
+    """Weigh each token's loss by the learner's probability over the sampler's, where the two can differ."""
+    vllm_importance_sampling_mode: ImportanceMode = "token_truncate"
+    """Take that ratio for each token or each trajectory; outside its bounds, truncate it or mask the loss."""
+    vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
+    """That ratio's upper bound."""
+    vllm_importance_sampling_clip_min: PositiveFloat | None = None
+    """That ratio's lower bound."""
+    reward: str | list[tuple[str, float]] = "exact_match"
+    """exact_match, judge, earnings (for the economy), or `file.py:function` of (example, episode).
+
+    Several are added up: write a list of them, or a mapping from each to its weight.
+    """
     question_cost: NonNegativeFloat = 0.0
     """Taken from the reward for each question asked."""
     validation_size: NonNegativeInt = 256
     """Problems (at most `limit`) validated at the start and after each epoch. 0 keeps the last weights."""
 
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return {self.reward: 1.0} if isinstance(self.reward, str) else dict(self.reward)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _point_from_trl_names(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (keys := [key for key in values if key in _TRL_NAMES]):
+            raise ValueError(" ".join(f"For TRL's {key}, set {_TRL_NAMES[key]}." for key in keys))
+        return values
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _as_weighted_list(cls, reward: Any) -> Any:
+        """A list, so that new rewards replace a run's stored ones, where a mapping would join them."""
+        if isinstance(reward, dict):
+            return list(reward.items())
+        if isinstance(reward, list | tuple):
+            return [(entry, 1.0) if isinstance(entry, str) else entry for entry in reward]
+        return reward
+
+    @field_validator("reward")
+    @classmethod
+    def _have_names_of_their_own(cls, reward: str | list[tuple[str, float]]) -> Any:
+        names = [reward] if isinstance(reward, str) else [reward_name(spec) for spec, _ in reward]
+        if not names:
+            raise ValueError("Name at least one reward.")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"Two rewards are named {repeated[0]}. Give each function a name of its own.")
+        return reward
+
     @model_validator(mode="after")
     def _mini_batches_fit(self) -> Self:
         if self.num_mini_batches > self.batch_size:
             raise ValueError("num_mini_batches cannot exceed batch_size.")
+        return self
+
+    @model_validator(mode="after")
+    def _group_settings_have_groups(self) -> Self:
+        changed = [key for key in _FOR_GROUPS if getattr(self, key) != PpoSettings.model_fields[key].default]
+        if changed and self.advantage == "gae":
+            raise ValueError(f"{changed[0]} is for groups of rollouts. Also set ppo.advantage=group.")
+        return self
+
+    @model_validator(mode="after")
+    def _importance_bounds_hold_1(self) -> Self:
+        if (
+            not (self.vllm_importance_sampling_clip_min or 1)
+            <= 1
+            <= (self.vllm_importance_sampling_clip_max or 1)
+        ):
+            raise ValueError("vllm_importance_sampling_clip_min must be at most 1, and clip_max at least 1.")
         return self

@@ -15,6 +15,7 @@ from immo.evaluation.naming import eval_settings
 from immo.evaluation.outage import FailureStreaks, outage
 from immo.evaluation.outcomes import Outcome, accuracy_of, outcome_of_episode, summarize_episodes
 from immo.evaluation.problems import problem_digests
+from immo.evaluation.reward_summary import reward_share, summarize_rewards
 from immo.evaluation.sampling import majority_votes, summarize_samples
 from immo.runs.folder import exclusive
 from immo.runs.paid import PaidReplies
@@ -36,11 +37,13 @@ def evaluate(
     folder: Path | None = None,
     swap_images: bool = False,
     validating: bool = False,
+    with_rewards: bool = True,
 ) -> Record:
     """The eval's JSON, on every rank. With no `folder`, nothing is written or resumed.
 
     swap_images: pose each problem with another's picture.
     validating: for training. Greedy, and a reply that fails its episode is a mistake, not an outage.
+    with_rewards: also report the rewards that `ppo.reward` names.
     """
     society, settings = society or ensemble.society(), ensemble.config.eval
     if validating:
@@ -91,8 +94,13 @@ def evaluate(
 
     if folder is None:
         processes.gather(None)  # Ranks must join their group at about the same time.
-        shares = processes.gather(judged(played(set())))
-        return _on_main_process(lambda: concluded([outcome for share in shares for outcome in share])[0])
+        episodes = list(played(set()))
+        shares = processes.gather(judged(episodes))
+        earned: Record = {}
+        if with_rewards:
+            share = reward_share(ensemble, by_id, episodes)
+            earned = summarize_rewards(ensemble.config.ppo, processes.gather(share))
+        return _on_main_process(lambda: concluded([each for share in shares for each in share])[0] | earned)
 
     store, problems = EvalFolder(Path(folder)), problem_digests(examples)
     identity = eval_settings(ensemble, society, problems, swap_images)
@@ -104,6 +112,9 @@ def evaluate(
             )
         samples = [replace(sample, digest=problems[sample.id]) for sample in judged(store.all_episodes())]
         result, outcomes = concluded(samples, store.verdicts)
+        if with_rewards:
+            share = reward_share(ensemble, by_id, store.all_episodes(), store.verdicts)
+            result |= summarize_rewards(ensemble.config.ppo, [share])
         store.finish(result, outcomes)
         if not result["incomplete"]:
             paid.discard()

@@ -32,6 +32,14 @@ def cost_cells(result: Record) -> list[str]:
     return [f"{cost['questions']:.1f}", f"{cost['calls']:.1f}", *tokens]
 
 
+def _rewards(result: Record) -> str:
+    names, roles = (
+        ", ".join(f"{name} {mean:.4g}" for name, mean in result[key].items())
+        for key in ("rewards", "role_rewards")
+    )
+    return f"Mean reward: {result['reward']:.4g}. By name: {names}. By role: {roles}."
+
+
 def within_noise(test: Record) -> bool:
     low, high = test["ci95"]
     return bool(low <= 0 <= high)
@@ -65,6 +73,8 @@ def notes(result: Record) -> Iterator[str]:
             f"The accuracy is that of a majority vote of {sampling['samples']} samples at temperature "
             f"{sampling['temperature']:g}. Mean of the samples {percent(sampling['mean_accuracy'])}{passes}."
         )
+    if "reward" in result:
+        yield _rewards(result)
 
 
 def cautions(result: Record) -> Iterator[str]:
@@ -84,7 +94,9 @@ def cautions(result: Record) -> Iterator[str]:
             f"The judge {judge['member']} ({judge['model']}) accepted {judge['accepted']} replies that the "
             f"rules find wrong. By the rules alone, the accuracy is {percent(judge['accuracy_by_rules'])}."
         )
-    if result["unlabelled"]:
+    if result.get("rewards_error"):
+        yield f"The rewards of ppo.reward are not reported. {result['rewards_error']}"
+    if result["unlabelled"] and "reward" not in result:
         yield f"{result['unlabelled']} problem(s) have no answer to score against."
     if result.get("missing"):
         yield f"{result['missing']} problem(s) of the split have no reply, and are not in n."

@@ -1,12 +1,13 @@
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from immo.core.episode import Problem
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """A problem with its privileged fields. Only scoring and dialogue preparation may see these."""
+    """A problem with its privileged fields. Only scoring, rewards and dialogue preparation may see these."""
 
     id: str
     problem: Problem
@@ -28,6 +29,8 @@ class Example:
     """Set where the benchmark rounds numbers before it compares them."""
     exact_direct_answers: bool = False
     """Score `direct_answers` by A-OKVQA's rule, which compares them as they are written."""
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """Every cell of a user's row, by its column's name."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def load_task(
     return replace(task, examples=sample(task.examples, limit, seed), size=len(task.examples))
 
 
-def load_for_training(name: str, settings: DataSettings) -> tuple[Task, Task]:
+def load_for_training(name: str, settings: DataSettings, need_answers: bool = True) -> tuple[Task, Task]:
     """What to train on and what to validate on. Neither shares a row with the reported split."""
     if known := built_in_name(name):
         train = load_task(known, settings, "train")
@@ -60,17 +60,20 @@ def load_for_training(name: str, settings: DataSettings) -> tuple[Task, Task]:
     else:
         whole = _own(name, tables, settings)
         train = _own_split(whole, settings, "train")
+        blank = sum(example.answer is None for example in whole.examples)
+        if not need_answers and not _has_splits(whole) and 0 < blank < len(whole.examples):
+            say(f"{name}: {blank:,} row(s) without an answer are left out. To use them, add a split column.")
         # Without a test split, a file's val split is the one that is reported.
         val = (
             _own_split(whole, settings, "val") if {"val", "test"} <= _splits(whole, settings).keys() else None
         )
-    train = _answered(train, settings)
+    train = _answered(train, settings, need_answers)
     if val is None:
         held, rest = hold_out(train.examples, [settings.val_share], settings.split_seed, family_of)
         if not held:
             raise _too_small(name)
         return _part(train, "train", rest), _part(train, "val", held)
-    return train, _answered(val, settings)
+    return train, _answered(val, settings, need_answers)
 
 
 def load_unlabelled(path: Path, settings: DataSettings, limit: int | None = None) -> Task:
@@ -194,10 +197,15 @@ def _remark_on_leaks(name: str, splits: dict[str, list[Example]]) -> None:
             )
 
 
-def _answered(task: Task, settings: DataSettings) -> Task:
+def _answered(task: Task, settings: DataSettings, needed: bool) -> Task:
     blank = [example.id for example in task.examples if example.answer is None]
+    if not needed and (len(blank) == len(task.examples) or not settings.skip_bad_rows):
+        return _part(task, task.split, task.examples)
     if len(blank) == len(task.examples):
-        raise UserError(f"{task.name} has no answers in its {task.split} split. Training needs them.")
+        raise UserError(
+            f"{task.name} has no answers in its {task.split} split. Training needs them, "
+            "unless it is PPO with rewards of your own (ppo.reward)."
+        )
     if blank and not settings.skip_bad_rows:
         raise UserError(
             f"{task.name} has {len(blank):,} {task.split} row(s) without an answer: "

@@ -18,6 +18,21 @@ _BETWEEN_VALUES = re.compile(f"(?:[{BLANKS},]|//.*|{CODE_FENCE.pattern})*+")
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "questions", "problems")
 
 
+class NumberText(str):
+    """A JSON number as it was written, so that the answer 1.10 keeps its zero."""
+
+    __slots__ = ()
+
+
+def with_numbers(value: Any) -> Any:
+    """Undoes `numbers_as_text`."""
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    return json.loads(value) if isinstance(value, NumberText) else value
+
+
 def read_records(path: Path) -> Iterator[tuple[str, Record]]:
     """Each object with its place, such as "line 3". Bad lines are refused together, after the last."""
     faults = Faults(str(path))
@@ -34,7 +49,7 @@ def scan_records(
     path: Path, encoding: str | None = None, *, numbers_as_text: bool = False
 ) -> Iterator[tuple[str, Record | BadRow]]:
     """Reads JSON Lines, a list of objects or an object that holds them, whatever the file's suffix."""
-    number = str if numbers_as_text else None
+    number = NumberText if numbers_as_text else None
     decoder = json.JSONDecoder(
         parse_float=number,
         parse_int=number,

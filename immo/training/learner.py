@@ -78,11 +78,11 @@ class Learner:
             self._micro_batch_tokens //= 2
             say(f"{self.agent.name} is out of memory: micro_batch_tokens is {self._micro_batch_tokens}.")
 
-    def step(self, tokens: int, rate_scale: float = 1.0) -> float:
-        """Apply the gradients of a loss summed over `tokens` tokens on all ranks. Returns their norm."""
+    def step(self, divisor: float, rate_scale: float = 1.0) -> float:
+        """Apply the gradients, summed over all ranks and divided by `divisor`. Returns their norm."""
         parameters = list(self.parameters.values())
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        flat = processes.sum_over_ranks(torch.cat([gradient.flatten() for gradient in gradients])) / tokens
+        flat = processes.sum_over_ranks(torch.cat([gradient.flatten() for gradient in gradients])) / divisor
         norm = flat.norm().item()
         if not math.isfinite(norm):
             raise UserError(

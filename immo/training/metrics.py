@@ -1,16 +1,18 @@
 """Metrics go to the run's metrics.jsonl, and to wandb when asked."""
 
 import json
-import netrc
-import os
+from collections.abc import Sequence
 from typing import Any
 
 from immo.runs.folder import VERSION
+from immo.runs.samples import add_samples
 from immo.training.stage import Stage
 from immo.utils.errors import import_extra
-from immo.utils.files import append_lines, write_atomically
+from immo.utils.files import Record, append_lines, write_atomically
 from immo.utils.processes import is_main_process
 from immo.utils.terminal import say
+
+_TABLE_COLUMNS = ("id", "rollout", "question", "answer", "reply", "error", "reward")
 
 
 class MetricsLog:
@@ -36,16 +38,38 @@ class MetricsLog:
         if self._wandb:
             self._wandb.log({f"{self._stage.name}/{member}/{name}": value for name, value in values.items()})
 
+    def log_samples(self, member: str, epoch: int, step: int, records: Sequence[Record]) -> None:
+        if is_main_process():
+            add_samples(self._stage.run.path, step, ({"epoch": epoch, "member": member} | r for r in records))
+        if self._wandb:
+            names = list(dict.fromkeys(name for record in records for name in record["rewards"]))
+            columns = ["step", *_TABLE_COLUMNS, *(f"rewards/{name}" for name in names), "turns"]
+            rows = [
+                [
+                    step,
+                    *map(record.get, _TABLE_COLUMNS),
+                    *map(record["rewards"].get, names),
+                    _transcript(record),
+                ]
+                for record in records
+            ]
+            table = import_extra("wandb", "wandb").Table(columns=columns, data=rows)
+            self._wandb.log({f"{self._stage.name}/{member}/samples": table}, commit=False)
+
     def close(self) -> None:
         if self._wandb:
             self._wandb.finish()
 
 
+def _transcript(record: Record) -> str:
+    return "\n".join(f"{turn['role']}: {turn['text']}" for turn in record["turns"])
+
+
 def _start_wandb(stage: Stage) -> Any:
     wandb = import_extra("wandb", "wandb")
-    mode = os.environ.get("WANDB_MODE", "online")
-    if mode == "online" and not _is_logged_in():
-        say("wandb has no key, so it logs offline. Later, run `wandb login` and `wandb sync`.")
+    mode = wandb.setup().settings.mode
+    if mode == "online" and not wandb.login(prompt=False, verify=False):
+        say("wandb is not logged in, so it logs offline. Later, run `wandb login` and `wandb sync`.")
         mode = "offline"
     return wandb.init(
         project=stage.config.wandb,
@@ -54,11 +78,3 @@ def _start_wandb(stage: Stage) -> Any:
         dir=stage.run.path,
         mode=mode,
     )
-
-
-def _is_logged_in() -> bool:
-    try:
-        hosts = netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        hosts = {}
-    return bool(os.environ.get("WANDB_API_KEY")) or any("wandb" in host for host in hosts)

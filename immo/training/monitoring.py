@@ -1,40 +1,97 @@
 """What a step's rollouts show over all ranks: their statistics, and when they fail or earn nothing."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from immo.config.training import PpoSettings
+from immo.core.episode import Turn
+from immo.ensemble import Setup
+from immo.evaluation.rewards import mean_earnings
 from immo.tasks import judge
 from immo.tasks.no_credit import no_credit_warning
-from immo.training.rollouts import Group, Trajectory
+from immo.training.rollouts import Group, Trajectory, differing
 from immo.utils import processes
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.terminal import say
 
 _MOST_FAILED_PROBLEMS = 256
 
 
 def rollout_statistics(
-    groups: Sequence[Group], trajectories: Sequence[Trajectory], member: str
+    groups: Sequence[Group], trajectories: Sequence[Trajectory], member: str, in_groups: bool
 ) -> dict[str, float | None]:
-    """Means, and the count of tokens `generated`."""
     played = [(group.example, episode) for group in groups for episode in group.episodes]
-    sampled = [turn for _, episode in played for turn in episode.turns if not turn.replayed]
+    sampled = _sampled_turns(groups)
     mine: dict[str, Sequence[float]] = {
         "reward": [trajectory.reward for trajectory in trajectories],
+        "equal_groups_rate": [not differ for differ in differing(trajectories).values()] if in_groups else [],
         "reply_length": [turn.reply.reply_tokens for turn in sampled if turn.member == member],
+        "cut_off_rate": [turn.reply.cut_off for turn in sampled if turn.member == member],
         "unparsed_rate": [not judge(example, episode.answer).parsed for example, episode in played],
         "failed_rate": [episode.error is not None for _, episode in played],
         "trimmed_rate": [turn.reply.prompt_trimmed for turn in sampled],
         "questions": [episode.questions_asked for _, episode in played],
-        "generated": [turn.reply.reply_tokens for turn in sampled],
     }
     values: dict[str, list[float]] = defaultdict(list)
     for share in processes.gather(mine):
         for name, column in share.items():
             values[name] += column
     means = {name: statistics.fmean(column) if column else None for name, column in values.items()}
-    return means | {"generated": sum(values["generated"])}
+    earnings = processes.gather([earned for group in groups for earned in group.earnings.values()])
+    by_name, by_role = mean_earnings(earned for share in earnings for earned in share)
+    means |= {f"rewards/{name}": mean for name, mean in by_name.items()}
+    means |= {f"role_rewards/{role}": mean for role, mean in by_role.items()}
+    return means | {"reward_std": statistics.pstdev(values["reward"]) if values["reward"] else None}
+
+
+def rollout_costs(groups: Sequence[Group], setup: Setup) -> Counter[str]:
+    """The tokens `generated`, and what endpoints were asked and said, if the config has any."""
+    endpoints = {name for name, member in setup.config.members.items() if member.endpoint}
+    turns = _sampled_turns(groups)
+    mine = {"generated": sum(turn.reply.reply_tokens for turn in turns)}
+    if endpoints:
+        replies = [turn.reply for turn in turns if turn.member in endpoints]
+        mine["endpoint_calls"] = len(replies)
+        mine["endpoint_prompt_tokens"] = sum(reply.prompt_tokens for reply in replies)
+        mine["endpoint_reply_tokens"] = sum(reply.reply_tokens for reply in replies)
+    costs: Counter[str] = Counter()
+    for share in processes.gather(mine):
+        costs.update(share)
+    return costs
+
+
+def _sampled_turns(groups: Sequence[Group]) -> list[Turn]:
+    return [turn for group in groups for e in group.episodes for turn in e.turns if not turn.replayed]
+
+
+def why_no_update(steps: Sequence[Record], settings: PpoSettings) -> str | None:
+    """From the metrics of a member's steps. None if any of them moved its weights."""
+    if any(step.get("grad_norm") for step in steps):
+        return None
+    rewarded = [step for step in steps if step["reward"] is not None]
+    if not steps:
+        return "it had no problem to train on. A member that sees needs problems with an image."
+    if not rewarded:
+        return "it had no turn in an episode that could be rewarded. Check that the society calls it."
+    if settings.mask_truncated_completions and all(step.get("cut_off_rate") == 1 for step in rewarded):
+        return (
+            "all its replies were cut off, and ppo.mask_truncated_completions leaves those out. "
+            "Raise its max_new_tokens."
+        )
+    levels = {step["reward"] for step in rewarded}
+    if len(levels) == 1 and not any(step.get("reward_std") for step in rewarded):
+        return (
+            f"every episode earned {levels.pop():g}, so none was better than another. Warm it up with SFT, "
+            "use problems that it gets right only sometimes, or give partial credit with ppo.reward."
+        )
+    if all(step.get("equal_groups_rate", 1) == 1 for step in rewarded):
+        return (
+            "all rollouts of each problem earned the same, so none was better than another. "
+            "Raise ppo.group_size or ppo.temperature, or give partial credit with ppo.reward."
+        )
+    return "no token with an advantage got loss. See cut_off_rate and sampler_clip_fraction in its metrics."
 
 
 class FailureCheck:

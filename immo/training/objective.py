@@ -29,10 +29,21 @@ def generalised_advantages(rewards_T: Tensor, values_T: Tensor, gamma: float, la
     return torch.tensor(advantages[::-1])
 
 
-def group_advantages(rewards: Sequence[float]) -> list[float]:
-    """Each reward less the mean of the others. Not divided by the deviation, so a tiny gap stays tiny."""
+def group_advantages(
+    rewards: Sequence[float], leave_one_out: bool = True, scaled: bool = False, deviation: float | None = None
+) -> list[float]:
+    """Each reward less the mean of the others, or of all.
+
+    scaled: divide by `deviation`, or else by the group's own. Without that, a tiny gap stays tiny.
+    """
     mean, count = statistics.fmean(rewards), len(rewards)
-    return [(reward - mean) * count / (count - 1) for reward in rewards]
+    if len(set(rewards)) == 1:
+        return [0.0] * count
+    leads = [(reward - mean) * count / (count - 1) if leave_one_out else reward - mean for reward in rewards]
+    if not scaled:
+        return leads
+    deviation = statistics.stdev(rewards) if deviation is None else deviation
+    return [lead / (deviation + 1e-4) for lead in leads]
 
 
 def moments(rows: Sequence[Tensor]) -> tuple[float, float]:
@@ -50,12 +61,31 @@ def whitened(rows: Sequence[Tensor]) -> list[Tensor]:
 
 
 def policy_loss(
-    logprobs_N: Tensor, old_N: Tensor, advantages_N: Tensor, cliprange: float
+    logprobs_N: Tensor, old_N: Tensor, advantages_N: Tensor, cliprange: float, upper: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The loss of each token, and whether it was clipped."""
+    """The loss of each token, and whether it was clipped. `upper` replaces `cliprange` above 1."""
     ratio_N = (logprobs_N - old_N).clamp(max=_MAX_POLICY_LOG_RATIO).exp()
-    plain_N, clipped_N = -advantages_N * ratio_N, -advantages_N * ratio_N.clamp(1 - cliprange, 1 + cliprange)
+    limited_N = ratio_N.clamp(1 - cliprange, 1 + (upper or cliprange))
+    plain_N, clipped_N = -advantages_N * ratio_N, -advantages_N * limited_N
     return torch.maximum(plain_N, clipped_N), clipped_N > plain_N
+
+
+def old_for_sequence_ratios(logprobs_N: Tensor, old_N: Tensor, lengths: list[int]) -> Tensor:
+    """Under these, each token has its whole sequence's ratio, and their gradients add up to that ratio's."""
+    new_N = logprobs_N.detach()
+    return new_N - torch.cat([part.sum().expand_as(part) for part in (new_N - old_N).split(lengths)])
+
+
+def importance_weights(
+    log_ratio_T: Tensor, mode: str, lowest: float | None, highest: float | None
+) -> tuple[Tensor, Tensor]:
+    """From the learner's log-probabilities less the sampler's. Also whether each was outside the bounds."""
+    if mode.startswith("sequence"):
+        log_ratio_T = log_ratio_T.sum().expand_as(log_ratio_T)
+    ratio_T = log_ratio_T.clamp(max=_MAX_POLICY_LOG_RATIO).exp()
+    limited_T = ratio_T.clamp(lowest or 0.0, highest)
+    outside_T = limited_T != ratio_T
+    return limited_T if mode.endswith("truncate") else ratio_T.masked_fill(outside_T, 0.0), outside_T
 
 
 def value_loss(values_N: Tensor, old_N: Tensor, returns_N: Tensor, cliprange_value: float) -> Tensor:

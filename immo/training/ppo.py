@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -11,17 +12,35 @@ from pathlib import Path
 from immo.agents.local import LocalAgent
 from immo.config.training import for_member
 from immo.evaluation import evaluate
-from immo.tasks import Example, Task, load_for_training
+from immo.evaluation.rewards import Rewards, find_rewards, own_rewards
+from immo.runs.samples import drop_samples_after, is_sampled
+from immo.tasks import Example, load_for_training
 from immo.tasks.splits import sample
 from immo.training.checkpoints import publish
 from immo.training.learner import trainable_members
-from immo.training.monitoring import CreditCheck, FailureCheck, rollout_statistics
+from immo.training.monitoring import (
+    CreditCheck,
+    FailureCheck,
+    rollout_costs,
+    rollout_statistics,
+    why_no_update,
+)
 from immo.training.objective import adapted_kl_coef
-from immo.training.rewards import Reward, find_reward
-from immo.training.rollouts import find_speakers, lowest_reward, roll_out, trajectories_of
+from immo.training.rollouts import (
+    Group,
+    Trajectory,
+    differing,
+    find_speakers,
+    lowest_reward,
+    rewarded,
+    roll_out,
+    trajectories_of,
+)
+from immo.training.samples import sample_records
 from immo.training.stage import Stage
 from immo.training.state import TrainingState
 from immo.training.update import update
+from immo.training.validation import Validation, validation_metrics
 from immo.utils import processes
 from immo.utils.errors import UserError
 from immo.utils.files import Record
@@ -31,7 +50,10 @@ from immo.utils.terminal import progress, say
 
 @dataclass
 class _Position:
-    """All that a checkpoint holds beside tensors. The active member follows from `epoch`."""
+    """All that a checkpoint holds beside tensors. The active member follows from `epoch`.
+
+    Where the validation problems have no answers, the two accuracies are mean rewards.
+    """
 
     epoch: int = 0
     batch: int = 0
@@ -47,12 +69,12 @@ class _Position:
 
 def train_ppo(stage: Stage) -> Record:
     config, settings, ensemble = stage.config, stage.config.ppo, stage.ensemble
-    reward = find_reward(ensemble.setup.require_trusted(settings.reward), ensemble)
-    task, validation = load_for_training(settings.task, config.data)
+    rewards, own = find_rewards(ensemble), own_rewards(settings)
+    task, held = load_for_training(settings.task, config.data, need_answers=len(own) < len(rewards.functions))
     examples = sample(task.examples, settings.limit, config.seed)
     pictured = sample([e for e in task.examples if e.problem.image], settings.limit, config.seed)
     size = min(settings.validation_size, settings.limit or settings.validation_size)
-    validation = replace(validation, examples=sample(validation.examples, size, config.seed))
+    validation = Validation(replace(held, examples=sample(held.examples, size, config.seed)))
 
     sees_images = find_speakers(ensemble, (pictured or examples)[0].problem)
     names = trainable_members(ensemble, settings.members, list(sees_images))
@@ -64,18 +86,16 @@ def train_ppo(stage: Stage) -> Record:
         raise UserError(
             f"ppo.epochs is {settings.epochs}, too few for {names} in turn. Raise it, or set ppo.members."
         )
-    stage.begin(task, inputs=[Path(settings.reward.rpartition(":")[0])])
+    stage.begin(task, inputs=[Path(spec.rpartition(":")[0]) for spec in own])
     stage.announce(names)
 
-    trainer = _Trainer(stage, names, reward)
+    trainer = _Trainer(stage, names, rewards, validation)
     with closing(trainer.log):
         while trainer.at.epoch < settings.epochs:
-            trainer.validate_start(validation)
+            trainer.validate_start()
             member = names[trainer.at.epoch % len(names)]
-            shuffled = _shuffled(pictured if sees_images[member] else examples, config.seed, trainer.at.epoch)
-            size = for_member(settings.epoch_size or len(shuffled), member)
-            trainer.train_epoch(member, shuffled[:size])
-            trainer.end_epoch(member, validation)
+            trainer.train_epoch(member, pictured if sees_images[member] else examples)
+            trainer.end_epoch(member)
     summary = trainer.finish()
     stage.finish(summary)
     return summary
@@ -85,9 +105,14 @@ def _shuffled(examples: Sequence[Example], seed: int, epoch: int) -> list[Exampl
     return random.Random(derive_seed(seed, "ppo", epoch)).sample(examples, len(examples))
 
 
+def _or_lowest(score: float | None) -> float:
+    return -math.inf if score is None else score
+
+
 class _Trainer:
-    def __init__(self, stage: Stage, names: Sequence[str], reward: Reward) -> None:
-        self._stage, self._settings, self._reward = stage, stage.config.ppo, reward
+    def __init__(self, stage: Stage, names: Sequence[str], rewards: Rewards, validation: Validation) -> None:
+        self._stage, self._settings = stage, stage.config.ppo
+        self._rewards, self._validation = rewards, validation
         self.state = TrainingState(stage, names)
         self._learners, self.log = self.state.learners, self.state.log
         # The member once more, as PPO found it. With LoRA that is a second adapter on the same base.
@@ -95,9 +120,13 @@ class _Trainer:
         self.at = _Position(
             **{"kl_coef": dict.fromkeys(names, self._settings.kl_coef), **self.state.position}
         )
+        if processes.is_main_process():
+            drop_samples_after(stage.run.path, self.at.step)
 
-    def train_epoch(self, member: str, examples: Sequence[Example]) -> None:
+    def train_epoch(self, member: str, problems: Sequence[Example]) -> None:
         at, settings = self.at, self._settings
+        size = for_member(settings.epoch_size or len(problems), member)
+        examples = _shuffled(problems, self._stage.config.seed, at.epoch)[:size]
         if not examples:
             say(f"ppo: no problem has an image, so {member} has nothing to train on.")
         batches = math.ceil(len(examples) / settings.batch_size)
@@ -110,7 +139,7 @@ class _Trainer:
                 started = time.monotonic()
                 done = (at.epoch + at.batch / batches) / settings.epochs
                 batch = examples[at.batch * settings.batch_size :][: settings.batch_size]
-                self._step(member, batch, failures, credit, rate_scale=1 - done if settings.anneal else 1.0)
+                self._step(member, batch, problems, failures, credit, 1 - done if settings.anneal else 1.0)
                 at.batch += 1
                 at.epoch_seconds += processes.gather(time.monotonic() - started)[0]
                 advance(1)
@@ -118,33 +147,23 @@ class _Trainer:
                     self.state.save(at.step, asdict(at))
         credit.warn(at.epoch + 1)
 
-    def validate_start(self, validation: Task) -> None:
+    def validate_start(self) -> None:
         """Once. The references play, since a checkpoint of immo 0.1.0 is past the start with no score."""
-        if self.at.start_accuracy is not None or not validation.examples:
+        if self.at.start_accuracy is not None or not self._validation.task.examples:
             return
         agents = self._stage.ensemble.agents
         agents.update(self._references)
-        accuracy = self.at.start_accuracy = evaluate(self._stage.ensemble, validation, validating=True)[
-            "accuracy"
-        ]
+        first = next(iter(self._learners))
+        self.at.start_accuracy = self._validate("start", first, epoch=0, step=0, generated_tokens=0)
         for name, learner in self._learners.items():
             agents[name] = learner.agent
             self._references[name].prefixes.clear()
-        self.log.log(next(iter(self._learners)), epoch=0, step=0, val_accuracy=accuracy, generated_tokens=0)
-        say(f"ppo, start: validation accuracy {accuracy:.1%}")
 
-    def end_epoch(self, member: str, validation: Task) -> None:
+    def end_epoch(self, member: str) -> None:
         at, accuracy = self.at, None
-        if validation.examples:
-            accuracy = evaluate(self._stage.ensemble, validation, validating=True)["accuracy"]
-            self.log.log(
-                member,
-                epoch=at.epoch,
-                step=at.step,
-                val_accuracy=accuracy,
-                generated_tokens=at.generated_tokens,
-            )
-            say(f"ppo, epoch {at.epoch + 1}, {member}: validation accuracy {accuracy:.1%}")
+        if self._validation.task.examples:
+            position = {"epoch": at.epoch, "step": at.step, "generated_tokens": at.generated_tokens}
+            accuracy = self._validate(f"epoch {at.epoch + 1}, {member}", member, **position)
         if self._rank(at.epoch, accuracy) >= self._rank(at.best_epoch or 0, at.best_accuracy):
             at.best_epoch, at.best_accuracy = at.epoch, accuracy
             self.state.keep_as_best()
@@ -157,31 +176,58 @@ class _Trainer:
         """Publishes the best weights, and returns the summary."""
         at, kept_start = self.at, not self._beats_start(self.at.best_accuracy)
         self._publish()
-        if kept_start:
+        measure, written = self._validation.measure, self._validation.written
+        no_update = self._without_update()
+        for member, cause in no_update.items():
+            say(f"Warning: PPO made no update to {member}: {cause}", "yellow")
+        if kept_start and len(no_update) < len(self._learners):
             say(
-                f"Warning: no epoch beat the start's validation accuracy of {at.start_accuracy:.1%} "
-                f"(the best had {at.best_accuracy:.1%}), so ppo/ holds the weights that PPO started from. "
+                f"Warning: no epoch beat the start's validation {measure} of {written(at.start_accuracy)} "
+                f"(the best had {written(at.best_accuracy)}), "
+                "so ppo/ holds the weights that PPO started from. "
                 "Raise ppo.epochs to train on, or in a new run set ppo.validation_size=0 to keep the last.",
                 "yellow",
             )
         return {
             "step": at.step,
             "best_epoch": None if kept_start else at.best_epoch,
-            "best_accuracy": at.start_accuracy if kept_start else at.best_accuracy,
+            "best_accuracy": None,
             "generated_tokens": at.generated_tokens,
-            "start_accuracy": at.start_accuracy,
+            "start_accuracy": None,
             "kept_start": kept_start,
+            "no_update": no_update,
+        } | {
+            f"best_{measure}": at.start_accuracy if kept_start else at.best_accuracy,
+            f"start_{measure}": at.start_accuracy,
         }
+
+    def _without_update(self) -> dict[str, str]:
+        """The members whose weights never moved, each with the cause."""
+        logged = self._stage.run.metrics() if processes.is_main_process() else []
+        steps = [line for line in logged if line["stage"] == "ppo" and "reward" in line]
+        causes = {
+            member: why_no_update([step for step in steps if step["member"] == member], self._settings)
+            for member in self._learners
+        }
+        return processes.gather({member: cause for member, cause in causes.items() if cause})[0]
+
+    def _validate(self, when: str, member: str, **position: int) -> float:
+        validation = self._validation
+        result = evaluate(self._stage.ensemble, validation.task, validating=True)
+        score = validation.score(result)
+        self.log.log(member, **position, **validation_metrics(result))
+        say(f"ppo, {when}: validation {validation.measure} {validation.written(score)}")
+        return score
 
     def _rank(self, epoch: int, accuracy: float | None) -> tuple[bool, float]:
         """Of the epochs that beat the start, those by which every member has trained come first."""
-        return self._all_have_trained(epoch) and self._beats_start(accuracy), accuracy or 0.0
+        return self._all_have_trained(epoch) and self._beats_start(accuracy), _or_lowest(accuracy)
 
     def _all_have_trained(self, epoch: int) -> bool:
         return epoch + 1 >= len(self._learners)
 
     def _beats_start(self, accuracy: float | None) -> bool:
-        return self.at.start_accuracy is None or (accuracy or 0.0) > self.at.start_accuracy
+        return self.at.start_accuracy is None or _or_lowest(accuracy) > self.at.start_accuracy
 
     def _publish(self) -> None:
         if self._beats_start(self.at.best_accuracy):
@@ -193,21 +239,21 @@ class _Trainer:
         self,
         member: str,
         examples: Sequence[Example],
+        problems: Sequence[Example],
         failures: FailureCheck,
         credit: CreditCheck,
         rate_scale: float,
     ) -> None:
         at, settings = self.at, self._settings
         seed = derive_seed(self._stage.config.seed, "ppo step", at.step)
-        groups = roll_out(
-            self._stage.ensemble, processes.my_share(list(enumerate(examples))), member, settings, seed
-        )
-        failures.check(groups)
-        lowest = at.lowest_reward.get(member, 0.0)
-        trajectories = trajectories_of(groups, member, self._reward, settings.question_cost, lowest)
-        at.lowest_reward[member] = lowest_reward(trajectories, lowest)
+        groups, trajectories = self._play(member, list(enumerate(examples)), seed, failures)
         credit.add(groups, trajectories)
-        observed = rollout_statistics(groups, trajectories, member)
+        observed = rollout_statistics(groups, trajectories, member, in_groups=settings.advantage != "gae")
+        costs = rollout_costs(groups, self._stage.ensemble.setup)
+        if is_sampled(at.step + 1):
+            records = sample_records(groups, trajectories, self._stage.run.path)
+            self.log.log_samples(member, at.epoch, at.step + 1, records)
+        trajectories = self._resampled(member, trajectories, len(examples), problems, seed, costs)
         kl_coef = at.kl_coef[member]
         learnt = update(
             self._learners[member],
@@ -222,7 +268,7 @@ class _Trainer:
             count = int(learnt["trajectories"] or 0)
             at.kl_coef[member] = adapted_kl_coef(kl_coef, kl, settings.kl_target, count, settings.kl_horizon)
         at.step += 1
-        at.generated_tokens += int(observed.pop("generated") or 0)
+        at.generated_tokens += costs.pop("generated")
         self.log.log(
             member,
             epoch=at.epoch,
@@ -230,5 +276,47 @@ class _Trainer:
             kl_coef=kl_coef,
             generated_tokens=at.generated_tokens,
             **observed,
+            **costs,
             **learnt,
         )
+
+    def _play(
+        self,
+        member: str,
+        batch: Sequence[tuple[int, Example]],
+        seed: int,
+        failures: FailureCheck | None = None,
+    ) -> tuple[list[Group], list[Trajectory]]:
+        """This rank's share of the batch."""
+        groups = roll_out(self._stage.ensemble, processes.my_share(batch), member, self._settings, seed)
+        if failures:
+            failures.check(groups)
+        groups = rewarded(groups, member, self._rewards)
+        lowest = self.at.lowest_reward.get(member, 0.0)
+        trajectories = trajectories_of(groups, member, self._settings.question_cost, lowest)
+        self.at.lowest_reward[member] = lowest_reward(trajectories, lowest)
+        return groups, trajectories
+
+    def _resampled(
+        self,
+        member: str,
+        trajectories: list[Trajectory],
+        size: int,
+        problems: Sequence[Example],
+        seed: int,
+        costs: Counter[str],
+    ) -> list[Trajectory]:
+        """DAPO's dynamic sampling: a problem whose rollouts all earned the same gives its slot to another."""
+        for attempt in range(self._settings.max_resample_times):
+            mine = [slot for (slot, _), differ in differing(trajectories).items() if differ]
+            kept = {slot for share in processes.gather(mine) for slot in share}
+            free = [slot for slot in range(size) if slot not in kept]
+            costs.update(resampled_groups=len(free))
+            if not free:
+                break
+            again = derive_seed(seed, "resample", attempt)
+            drawn = random.Random(again).sample(problems, len(free))
+            groups, fresh = self._play(member, list(zip(free, drawn, strict=True)), again)
+            costs.update(rollout_costs(groups, self._stage.ensemble.setup))
+            trajectories = [trajectory for trajectory in trajectories if trajectory.slot in kept] + fresh
+        return trajectories

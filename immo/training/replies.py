@@ -53,5 +53,7 @@ def _listed(columns: str | Sequence[str]) -> Sequence[str]:
 def _texts(example: Example) -> dict[str, str]:
     """The answer and the worked solution go by these names, whatever the file calls them."""
     solution = next(iter(example.rationales), None)
-    cells = {"answer": example.answer, "solution": solution, "rationale": solution}
-    return {column: str(cell) for column, cell in cells.items() if cell not in (None, "")}
+    cells = {name: cell for name, cell in example.columns.items() if isinstance(cell, str | int | float)}
+    named = {"answer": example.answer, "solution": solution, "rationale": solution}
+    cells |= {name: text for name, text in named.items() if text}
+    return {column: str(cell) for column, cell in cells.items() if cell != ""}

@@ -2,17 +2,17 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from immo.config.training import PpoSettings
 from immo.core.episode import Call, Episode, Problem, Reply, Turn
 from immo.ensemble import Ensemble
 from immo.ensemble.casting import members_of
+from immo.evaluation.rewards import Earnings, Rewards
 from immo.runtime import Script
 from immo.tasks import Example
 from immo.training.jobs import sampled_job, scripted_job
-from immo.training.rewards import Reward, call_reward, reward_for
 from immo.utils import processes
 from immo.utils.seeding import derive_seed
 
@@ -22,6 +22,7 @@ class Group:
     """The rollouts of one problem. `slot` is its place in the whole batch, whichever rank plays it.
 
     branch_key: the call at which the rollouts part. forks: how many calls it was drawn from.
+    earnings: by rollout, once rewarded. An episode that failed, or in which the member had no turn, has none.
     """
 
     slot: int
@@ -29,17 +30,45 @@ class Group:
     episodes: list[Episode]
     branch_key: str | None = None
     forks: int = 1
+    earnings: dict[int, Earnings] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Trajectory:
-    """One role's sampled turns in one episode. A branch's one turn stands for `weight` of them."""
+    """One role's sampled turns in one episode. A branch's one turn stands for `weight` of them.
+
+    turn_rewards: the part of `reward` that is for single turns, by the call's key.
+    """
 
     slot: int
     role: str
     turns: list[Turn]
     reward: float
     weight: int = 1
+    turn_rewards: Mapping[str, float] = field(default_factory=dict)
+    rollout: int = 0
+
+    def reward_from(self, turn: int) -> float:
+        """The reward that is still to come at this turn: a turn has no part in what earlier ones earned."""
+        return self.reward - sum(self.turn_rewards.get(t.call.key, 0.0) for t in self.turns[:turn])
+
+
+def by_group(trajectory: Trajectory) -> tuple[int, str]:
+    """Trajectories with the same key are compared with each other."""
+    return trajectory.slot, trajectory.role
+
+
+def rewards_differ(group: Sequence[Trajectory]) -> bool:
+    places = range(max(len(trajectory.turns) for trajectory in group))
+    return any(len({trajectory.reward_from(place) for trajectory in group}) > 1 for place in places)
+
+
+def differing(trajectories: Sequence[Trajectory]) -> dict[tuple[int, str], bool]:
+    """For each group, whether its rewards differ."""
+    groups = defaultdict(list)
+    for trajectory in trajectories:
+        groups[by_group(trajectory)].append(trajectory)
+    return {key: rewards_differ(group) for key, group in groups.items()}
 
 
 def find_speakers(ensemble: Ensemble, problem: Problem) -> dict[str, bool]:
@@ -106,10 +135,24 @@ def _trunk_of(group: Group) -> Script:
     return lambda call: earlier.get(call.key)
 
 
+def rewarded(groups: Sequence[Group], member: str, rewards: Rewards) -> list[Group]:
+    played = [
+        (group, episode)
+        for group in groups
+        for episode in group.episodes
+        if episode.error is None and _credited_turns(group, episode, member)
+    ]
+    by_slot: dict[int, dict[int, Earnings]] = defaultdict(dict)
+    earned = rewards.earnings([(group.example, episode) for group, episode in played])
+    for (group, episode), earnings in zip(played, earned, strict=True):
+        by_slot[group.slot][episode.rollout] = earnings
+    return [replace(group, earnings=by_slot[group.slot]) for group in groups]
+
+
 def trajectories_of(
-    groups: Sequence[Group], member: str, reward: Reward, question_cost: float, lowest: float = 0.0
+    groups: Sequence[Group], member: str, question_cost: float, lowest: float = 0.0
 ) -> list[Trajectory]:
-    """All ranks must ask together. `lowest` is the least that the member has earned in earlier steps.
+    """Of rewarded groups. All ranks must ask together. `lowest` is the member's least reward so far.
 
     An episode that failed on a reply earns the lowest reward so far, whichever member spoke last: a society
     may read a reply long after it came, and one member's reply shapes the next. Other failures teach nothing.
@@ -121,13 +164,15 @@ def trajectories_of(
         if (episode.error is None or episode.failed_on_reply)
         and (by_role := _credited_turns(group, episode, member))
     ]
-    earned = iter(call_reward(reward, [(g.example, e) for g, e, _ in played if not e.failed_on_reply]))
     trajectories, failed = [], []
     for group, episode, by_role in played:
-        given = 0.0 if episode.failed_on_reply else next(earned)
+        earned = group.earnings.get(episode.rollout)
         for role, turns in by_role.items():
-            net = reward_for(role, given) - question_cost * episode.questions_asked
-            trajectories.append(Trajectory(group.slot, role, turns, net, group.forks))
+            net = (earned.of(role) if earned else 0.0) - question_cost * episode.questions_asked
+            by_turn = earned.by_turn if earned else {}
+            trajectories.append(
+                Trajectory(group.slot, role, turns, net, group.forks, by_turn, episode.rollout)
+            )
             failed.append(episode.failed_on_reply)
     lowest = lowest_reward(trajectories, lowest)
     return [replace(t, reward=lowest) if fails else t for t, fails in zip(trajectories, failed, strict=True)]

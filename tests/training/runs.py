@@ -2,6 +2,8 @@
 
 from safetensors.torch import load_file
 
+from immo.evaluation.rewards import Rewards
+from immo.training.rollouts import rewarded, trajectories_of
 from immo.training.stage import Request
 
 QUICK = [
@@ -25,6 +27,11 @@ def request(out, *overrides, source=None):
 
 def flags(out, *overrides):
     return ["--config", "tiny", "--out", str(out), *(w for o in [*QUICK, *overrides] for w in ("--set", o))]
+
+
+def rewarded_trajectories(groups, member, reward, question_cost, **options):
+    groups = rewarded(groups, member, Rewards({"reward": reward}))
+    return trajectories_of(groups, member, question_cost, **options)
 
 
 def weights(folder):

@@ -11,8 +11,9 @@ from immo.core.episode import Problem, Reply, Tokens
 from immo.ensemble import Ensemble, Setup
 from immo.runtime import Society
 from immo.tasks import Example
-from immo.training.rollouts import roll_out, trajectories_of
+from immo.training.rollouts import roll_out
 from immo.training.update import update
+from tests.training.runs import rewarded_trajectories
 
 WORDS = "ab"
 PAYOFFS = {"aa": 0.0, "ab": 1.0, "b": 2.0}
@@ -51,7 +52,7 @@ class Policy:
     def over_micro_batches(self, items, work):
         return [work(items)]
 
-    def step(self, tokens, rate_scale):
+    def step(self, divisor, rate_scale):
         return 0.0
 
 
@@ -71,7 +72,7 @@ def estimate(advantage, problems, payoffs, question_cost=0.0):
     ensemble.society = lambda: Society(one_or_two_turns)
     batch = [(slot, Example(str(slot), Problem("?"), "b")) for slot in range(problems)]
     groups = roll_out(ensemble, batch, "reasoner", config.ppo, seed=0)
-    trajectories = trajectories_of(groups, "reasoner", lambda _, e: payoffs[e.answer], question_cost)
+    trajectories = rewarded_trajectories(groups, "reasoner", lambda _, e: payoffs[e.answer], question_cost)
     update(policy, Policy(), trajectories, config.ppo, kl_coef=0, seed=0)
     return -policy.logits.grad / (3 * problems), trajectories
 

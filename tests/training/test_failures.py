@@ -6,16 +6,16 @@ from immo.agents.scripted import ScriptedAgent
 from immo.config.loading import validate
 from immo.core.episode import Problem
 from immo.ensemble import Ensemble, Setup
+from immo.evaluation.rewards import exact_match
 from immo.runs.folder import Run
 from immo.runtime import Society
 from immo.tasks import Example
 from immo.training import pipeline
 from immo.training.monitoring import FailureCheck
-from immo.training.rewards import exact_match
-from immo.training.rollouts import find_speakers, roll_out, trajectories_of
+from immo.training.rollouts import find_speakers, roll_out
 from immo.utils import processes
 from immo.utils.errors import UserError
-from tests.training.runs import request
+from tests.training.runs import request, rewarded_trajectories
 
 
 async def counts(problem, reasoner, observer):
@@ -35,7 +35,7 @@ def played(*replies):
 
 
 def rewards(groups, reward, member="reasoner", cost=0.0, **options):
-    return {t.slot: t.reward for t in trajectories_of(groups, member, reward, cost, **options)}
+    return {t.slot: t.reward for t in rewarded_trajectories(groups, member, reward, cost, **options)}
 
 
 def test_a_malformed_reply_earns_the_lowest_reward_and_an_agents_fault_nothing():

@@ -2,9 +2,9 @@ import pytest
 
 from immo.core.episode import Episode
 from immo.ensemble import open_ensemble
+from immo.evaluation.rewards import call_reward, find_reward
 from immo.runs.folder import Run
 from immo.training import pipeline
-from immo.training.rewards import call_reward, find_reward
 from immo.utils.errors import UserError
 from tests.evaluation.test_judging import CASES, TASK, cast, marks
 from tests.fault_server import fault_server, refuses, says

@@ -8,16 +8,16 @@ from safetensors.torch import load_file
 from immo.agents import local
 from immo.config.loading import load_config
 from immo.ensemble import open_ensemble
+from immo.evaluation.rewards import exact_match
 from immo.runs.folder import Run
 from immo.tasks import shapes
 from immo.training import objective, pipeline
 from immo.training.learner import Learner
-from immo.training.rewards import exact_match, reward_for
-from immo.training.rollouts import roll_out, trajectories_of
+from immo.training.rollouts import roll_out
 from immo.training.update import update
 from immo.utils.errors import UserError
 from tests import tiny
-from tests.training.runs import QUICK, request, same, weights
+from tests.training.runs import QUICK, request, rewarded_trajectories, same, weights
 
 BATCH = list(enumerate(shapes.examples("shapes", "train")[:6]))
 
@@ -86,7 +86,7 @@ def test_the_paper_presets_path_runs_and_its_kl_starts_at_zero(observer, quantiz
 
 def test_a_trajectory_is_a_roles_own_tokens_over_all_its_turns(warmed):
     _, groups = rollouts(warmed, "reasoner")
-    trajectories = trajectories_of(groups, "reasoner", exact_match, question_cost=0.1)
+    trajectories = rewarded_trajectories(groups, "reasoner", exact_match, question_cost=0.1)
     assert len(trajectories) == len(BATCH)
     for trajectory, group in zip(trajectories, groups, strict=True):
         assert [turn.call.kind for turn in trajectory.turns] == ["ask", "ask", "answer"]
@@ -106,14 +106,14 @@ def test_branches_share_the_episode_up_to_one_turn_which_alone_is_credited(warme
         for branch in branches:
             assert [turn.replayed for turn in branch.turns] == [at < fork for at in range(6)]
             assert branch.turns[fork].reply.tokens.prompt_ids == trunk.turns[fork].reply.tokens.prompt_ids
-        credited = trajectories_of([group], "reasoner", exact_match, 0)
+        credited = rewarded_trajectories([group], "reasoner", exact_match, 0)
         assert [[turn.call.key for turn in t.turns] for t in credited] == [[group.branch_key]] * 4
 
 
 @pytest.mark.parametrize("advantage", ["gae", "group", "branch"])
 def test_an_update_makes_rewarded_replies_likelier(warmed, advantage):
     ensemble, groups = rollouts(warmed, "reasoner", f"ppo.advantage={advantage}", "ppo.learning_rate=1e-4")
-    unrewarded = trajectories_of(groups, "reasoner", exact_match, 0)
+    unrewarded = rewarded_trajectories(groups, "reasoner", exact_match, 0)
     trajectories = [replace(t, reward=float(at % 2)) for at, t in enumerate(unrewarded)]
     learner = Learner(ensemble, "reasoner", ensemble.config.ppo)
     reference = local.LocalAgent("reference", *ensemble.setup.resolve("reasoner"))
@@ -130,7 +130,7 @@ def test_an_update_makes_rewarded_replies_likelier(warmed, advantage):
 
 def test_groups_without_signal_cost_no_forward_pass(warmed, monkeypatch):
     ensemble, groups = rollouts(warmed, "reasoner", "ppo.advantage=group")
-    trajectories = trajectories_of(groups, "reasoner", lambda *_: 1.0, 0)
+    trajectories = rewarded_trajectories(groups, "reasoner", lambda *_: 1.0, 0)
     learner = Learner(ensemble, "reasoner", ensemble.config.ppo)
     monkeypatch.setattr(local, "score", None)
     assert update(learner, learner.agent, trajectories, ensemble.config.ppo, kl_coef=0, seed=0) == {
@@ -182,10 +182,6 @@ def test_a_users_reward_may_differ_by_role(warmed, tmp_path):
     )
     pipeline.ppo(request(tmp_path / "run", f"ppo.reward={tmp_path / 'mine.py'}:reward", source=warmed))
     assert [m["reward"] for m in steps(tmp_path / "run")] == [3, 3, 5, 5]
-    assert reward_for("vision/1", {"vision": 1, "vision/1": 2, "vision/11": 3}) == 2
-    for outcome in ({"leader": 1}, float("nan"), "1"):
-        with pytest.raises(UserError, match="reward function"):
-            reward_for("vision/1", outcome)
 
 
 @pytest.mark.parametrize("fault", ["kl", "nan"])
@@ -221,14 +217,3 @@ def test_out_of_memory_halves_micro_batches_and_not_the_ppo_batch(warmed, tmp_pa
         assert steps(tmp_path / "cramped")[0][name] == pytest.approx(
             steps(tmp_path / "roomy")[0][name], rel=1e-3
         )
-
-
-def test_wandb_without_a_key_logs_offline(warmed, tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.delenv("WANDB_MODE", raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    pipeline.ppo(request(tmp_path, "wandb=tests", source=warmed))
-    pytest.importorskip("wandb").teardown()
-    [log] = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"ppo/observer/reward" in log.read_bytes()

@@ -71,10 +71,15 @@ def stage_command(stage: Name) -> Callable[..., None]:
                 trust=trust,
             ).summary
         if processes.is_main_process():
-            print_json(summary) if as_json else print_text(f"{stage} is done: {out}")
+            print_json(summary) if as_json else print_text(f"{stage} {_ending(summary)}: {out}")
 
     command.__doc__ = f"{_ABOUT[stage]} The same command resumes it."
     return command
+
+
+def _ending(summary: dict[str, Any]) -> str:
+    unchanged = summary.get("no_update")
+    return f"made no update to {', '.join(unchanged)}" if unchanged else "is done"
 
 
 def _print_plan(plan: dict[str, Any]) -> None:

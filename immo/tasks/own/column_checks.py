@@ -44,4 +44,7 @@ def report_unread(layouts: dict[tuple[str, ...], Layout], path: Path, *, read_ot
         if not (read_other_answer and at == layout.other_answer)
     )
     if unread:
-        say(f"Columns of {path} that are not read (see data.columns): {', '.join(list(unread)[:20])}")
+        names = ", ".join(list(unread)[:20])
+        say(
+            f"Columns of {path} that only rewards see, and are otherwise not read (see data.columns): {names}"
+        )

@@ -2,7 +2,7 @@
 
 import itertools
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from immo.tasks.own.columns import Layout
 from immo.tasks.own.conversations import images_in_messages, is_conversation, read_exchanges
 from immo.tasks.own.image_cells import images_of
 from immo.tasks.own.image_marks import PLACEHOLDER, numbered, numbers_in, renumbered, without_placeholders
+from immo.tasks.own.row_columns import RowColumns
 from immo.tasks.own.tables import Row
 
 MAX_IMAGES = 64
 
 _NO_ANSWER = AnswerCell()
+_NO_COLUMNS = RowColumns((), ())
 
 
 @dataclass(slots=True)
@@ -54,6 +56,7 @@ class Draft:
     choices: tuple[str, ...] = ()
     choice_labels: tuple[str, ...] = ()
     choices_cell: str = ""
+    columns: RowColumns = field(default_factory=lambda: _NO_COLUMNS)
 
 
 def read_drafts(position: int, row: Row, layout: Layout, settings: DataSettings) -> list[Draft]:
@@ -61,6 +64,7 @@ def read_drafts(position: int, row: Row, layout: Layout, settings: DataSettings)
     cells: dict[str, Any] = {column: row.cells[at] for column, at in layout.columns.items()}
     messages = cells.pop("question") if is_conversation(cells.get("question")) else []
     draft = Draft(position, row.where, default_id=row.default_id, dataset_split=row.split)
+    draft.columns = RowColumns(row.header, row.cells)
     if row.split:
         cells.pop("split", None)
     for column in ("id", "question", "hint", "split", "group"):

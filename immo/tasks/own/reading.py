@@ -246,6 +246,7 @@ def _examples(drafts: list[Draft], *, by_class: bool) -> list[Example]:
                 groups=(draft.answer,) if by_class and draft.answer else (),
                 family=families.get(next(iter(_links(draft)), "")) or _own_family(draft),
                 split=draft.dataset_split or split_name(draft.split),
+                columns=draft.columns,
             )
         )
     return examples

@@ -4,10 +4,39 @@ import numpy as np
 import pytest
 import torch
 
-from immo.training.rewards import call_reward, reward_for
+from immo.core.episode import Call, Episode, Problem, Reply, Turn
+from immo.evaluation.rewards import Rewards, call_reward
 from immo.utils.errors import UserError
 
 PLAYED = [(number, None) for number in range(4)]
+TURNS = [Turn(Call((), role, role), Reply("")) for role in ("reasoner", "vision/1", "vision/2")]
+
+
+def earnings(*outcomes):
+    functions = {f"r{at}": lambda *_, outcome=outcome: outcome for at, outcome in enumerate(outcomes)}
+    return Rewards(functions, {"r1": 10}).earnings([(None, Episode("0", Problem("?"), turns=TURNS))])[0]
+
+
+def reward_for(role, outcome):
+    return earnings(outcome).of(role)
+
+
+def test_a_role_takes_its_own_entry_or_that_of_its_group():
+    assert earnings({"vision": 1, "vision/1": 2, "vision/11": 3}).by_role == {"vision/1": 2, "vision/2": 1}
+    with pytest.raises(UserError, match="nothing for the role reasoner"):
+        reward_for("reasoner", {"vision": 1})
+
+
+def test_rewards_for_all_for_a_role_and_for_a_turn_add_up():
+    earned = earnings(1, {TURNS[1]: 2}, {"reasoner": 4}, {})
+    assert earned.by_name == {"r0": 1, "r1": 2, "r2": 4, "r3": 0}
+    assert (earned.by_role, earned.by_turn) == (
+        {"reasoner": 5, "vision/1": 21, "vision/2": 1},
+        {"vision/1": 20},
+    )
+    assert reward_for("reasoner", {}) == reward_for("reasoner", {TURNS[1]: 2}) == 0
+    with pytest.raises(UserError, match="Each key must be"):
+        earnings({0: 1})
 
 
 @pytest.mark.parametrize(
@@ -19,7 +48,9 @@ def test_a_reward_may_be_a_numpy_or_torch_scalar(one):
         assert repr(reward_for("reasoner", given)) == "1.0"
 
 
-@pytest.mark.parametrize("given", [None, np.ones(2), torch.ones(2), torch.tensor(torch.inf), np.str_("1")])
+@pytest.mark.parametrize(
+    "given", [None, float("nan"), "1", np.ones(2), torch.ones(2), torch.tensor(torch.inf), np.str_("1")]
+)
 def test_anything_but_one_finite_number_is_refused(given):
     with pytest.raises(UserError, match="must give a finite number"):
         reward_for("reasoner", given)

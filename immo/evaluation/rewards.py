@@ -1,0 +1,204 @@
+"""Rewards are functions, plain or async, of an example and the episode played on it."""
+
+import asyncio
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from statistics import fmean
+from typing import Any, SupportsFloat
+
+from immo.config.training import PpoSettings, reward_name
+from immo.core.episode import Episode, Turn
+from immo.core.tool_calls import RESULT
+from immo.ensemble import Ensemble
+from immo.evaluation.judging import ModelJudge
+from immo.societies.market.deals import earnings
+from immo.tasks import Example, judge
+from immo.utils.background import background_loop
+from immo.utils.errors import UserError, unknown
+from immo.utils.plugins import is_reference, load_function, names_a_file
+
+Earned = SupportsFloat | Mapping[Any, SupportsFloat]
+"""One number for every role, or numbers by role and by turn."""
+Reward = Callable[[Example, Episode], Earned | Awaitable[Earned]]
+Played = tuple[Example, Episode]
+
+
+@dataclass(frozen=True, slots=True)
+class Earnings:
+    """What one episode earned.
+
+    by_name: what each reward gave, before its weight. Of a dict, the mean over the roles that it pays.
+    by_role: the weighted sum for each role that spoke, with its turns' rewards. One that no reward names is
+        left out. by_turn: the part of that sum that is for single turns, by the call's key.
+    """
+
+    by_name: dict[str, float]
+    by_role: dict[str, float]
+    by_turn: dict[str, float]
+
+    def of(self, role: str) -> float:
+        if role not in self.by_role:
+            raise UserError(
+                f"The reward function gave nothing for the role {role}. Add that role to what it returns."
+            )
+        return self.by_role[role]
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """Named functions. One that has no weight counts once."""
+
+    functions: Mapping[str, Reward]
+    weights: Mapping[str, float] = field(default_factory=dict)
+
+    def earnings(self, played: Sequence[Played]) -> list[Earnings]:
+        given = {name: call_reward(function, played) for name, function in self.functions.items()}
+        return [
+            self._added({name: values[at] for name, values in given.items()}, episode)
+            for at, (_, episode) in enumerate(played)
+        ]
+
+    def _added(self, given: Mapping[str, object], episode: Episode) -> Earnings:
+        roles = list(dict.fromkeys(turn.call.role for turn in episode.turns if turn.call.kind != RESULT))
+        by_name: dict[str, float] = {}
+        by_role: dict[str, float] = defaultdict(float)
+        by_turn: dict[str, float] = defaultdict(float)
+        for name, outcome in given.items():
+            paid, turns = _shares(name, outcome, episode, roles)
+            weight = self.weights.get(name, 1.0)
+            if isinstance(outcome, Mapping):
+                by_name[name] = fmean(paid.values() or [0.0])
+            else:
+                by_name[name] = finite_number(name, outcome)
+            # A reward for single turns may find no turn to pay, and then every role gets 0 from it.
+            for_turns = isinstance(outcome, Mapping) and (turns or not outcome)
+            for role in roles if for_turns else paid:
+                by_role[role] += weight * paid.get(role, 0.0)
+            for key, value in turns.items():
+                by_turn[key] += weight * value
+        return Earnings(by_name, dict(by_role), dict(by_turn))
+
+
+def _shares(
+    name: str, outcome: object, episode: Episode, roles: Sequence[str]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """One reward's sum for each role that it pays, and the part of that for each turn."""
+    if not isinstance(outcome, Mapping):
+        return dict.fromkeys(roles, finite_number(name, outcome)), {}
+    paid, turns = {}, {}
+    for role in roles:
+        # `artists` pays `artists/1` and `artists/2`, unless they have entries of their own.
+        if above := [key for key in outcome if isinstance(key, str) and f"{role}/".startswith(f"{key}/")]:
+            paid[role] = finite_number(name, outcome[max(above, key=len)])
+    for turn in (key for key in outcome if not isinstance(key, str)):
+        if not isinstance(turn, Turn) or turn not in episode.turns or turn.call.role not in roles:
+            raise UserError(
+                f"The reward function {name} gave a number for {repr(turn)[:60]}. "
+                "Each key must be the name of a role, or a member's turn from episode.turns."
+            )
+        turns[turn.call.key] = finite_number(name, outcome[turn])
+        paid[turn.call.role] = paid.get(turn.call.role, 0.0) + turns[turn.call.key]
+    return paid, turns
+
+
+def mean_earnings(earnings: Iterable[Earnings]) -> tuple[dict[str, float], dict[str, float]]:
+    """By name, and by role."""
+    names, roles = defaultdict(list), defaultdict(list)
+    for earned in earnings:
+        for name, value in earned.by_name.items():
+            names[name].append(value)
+        for role, value in earned.by_role.items():
+            roles[role].append(value)
+    return {name: fmean(names[name]) for name in names}, {role: fmean(roles[role]) for role in sorted(roles)}
+
+
+def exact_match(example: Example, episode: Episode) -> float:
+    return judge(example, episode.answer).score
+
+
+def judged_by(model: ModelJudge) -> Reward:
+    """`exact_match` with a model's second opinion. A step's replies go to the model together."""
+    waiting: list[tuple[Example, str | None, asyncio.Future[float]]] = []
+
+    async def reward(example: Example, episode: Episode) -> float:
+        score: asyncio.Future[float] = asyncio.get_running_loop().create_future()
+        waiting.append((example, episode.answer, score))
+        await asyncio.sleep(0)  # The step's other calls join the list.
+        batch = waiting.copy()
+        waiting.clear()
+        for (*_, future), value in zip(batch, model.scores([entry[:2] for entry in batch]), strict=True):
+            future.set_result(value)
+        return await score
+
+    return reward
+
+
+def own_rewards(settings: PpoSettings) -> list[str]:
+    """Those that the user wrote. The built-in ones need each problem's answer."""
+    return list(filter(names_a_file, settings.reward_weights))
+
+
+def find_rewards(ensemble: Ensemble, verdicts: Path | None = None) -> Rewards:
+    """verdicts: where a judge's verdicts are kept."""
+    weights = ensemble.config.ppo.reward_weights
+    return Rewards(
+        {reward_name(spec): find_reward(spec, ensemble, verdicts) for spec in weights},
+        {reward_name(spec): weight for spec, weight in weights.items()},
+    )
+
+
+def find_reward(name: str, ensemble: Ensemble, verdicts: Path | None = None) -> Reward:
+    if names_a_file(name):
+        return load_function(name if is_reference(name) else ensemble.setup.require_trusted(name))
+    if name == "judge":
+        if not ensemble.config.eval.judge:
+            raise UserError("ppo.reward=judge needs a member to judge. Name one with --set eval.judge=NAME.")
+        return judged_by(ModelJudge(ensemble, ensemble.config.eval.judge, verdicts))
+    known: dict[str, Reward] = {"exact_match": exact_match, "earnings": earnings}
+    if name not in known:
+        raise UserError(f"{unknown('reward', name, [*known, 'judge'])} For your own, write file.py:function.")
+    return known[name]
+
+
+def call_reward(reward: Reward, played: Sequence[Played]) -> list[object]:
+    """What the reward gives for each episode, in order. The calls of an async one run concurrently."""
+
+    results: list[object] = [reward(example, episode) for example, episode in played]
+    if not any(map(inspect.isawaitable, results)):
+        return results
+    # One loop for all steps, since a reward's client or semaphore stays bound to the loop that first used it.
+    together = asyncio.run_coroutine_threadsafe(_all_awaited(results), background_loop("tools and rewards"))
+    try:
+        return together.result()
+    finally:
+        together.cancel()  # On Ctrl-C.
+
+
+async def _all_awaited(results: Sequence[object]) -> list[object]:
+    async def awaited(result: object) -> object:
+        return await result if inspect.isawaitable(result) else result
+
+    tasks = [asyncio.create_task(awaited(result)) for result in results]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def finite_number(name: str, value: object) -> float:
+    if hasattr(value, "item"):  # numpy and torch. More than one element is refused below.
+        with suppress(ValueError, RuntimeError):
+            value = value.item()
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise UserError(
+            f"The reward function {name} gave {value!r}. It must give a finite number, or a dict of them."
+        )
+    return float(value)
