@@ -32,9 +32,9 @@ def load(
     settings: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> "Mind":
-    """Open a run folder, a preset or a config file. Each model loads when it first speaks.
+    """Open a run folder, an export, a preset or a config file. Each model loads when it first speaks.
 
-    source: the run's folder, the preset's name or the file's path.
+    source: the folder, the preset's name or the file's path.
     stage: which of a run's weights. Default: the latest.
     cast: a YAML file with more members and a cast.
     settings: what `--set` takes, such as `{"members.observer.device": "cpu"}`.
@@ -99,7 +99,7 @@ class Mind:
     def ask(
         self,
         image: ImageSource | Sequence[ImageSource] | None,
-        question: str,
+        question: str | None = None,
         choices: Sequence[str] = (),
         *,
         hint: str = "",
@@ -110,8 +110,8 @@ class Mind:
         """Play one episode. Whatever fails it is raised, with its own traceback.
 
         image: a path, a file's bytes, a PIL image, a list of these, or None for a question without one.
-        question: what is asked.
-        choices: the possible answers. Without any, the answer is free text.
+        question: what is asked. Default: that of a run trained on labelled photos.
+        choices: the possible answers. Default: its classes for that question, and otherwise free text.
         hint: context that goes with the question.
         temperature: 0 is greedy; more samples.
         seed: for sampling. Default: the config's.
@@ -123,7 +123,10 @@ class Mind:
         pictures = list(map(image_from, sources))
         for picture in pictures:
             check_image(picture)  # An unreadable image should fail before a model loads.
-        problem = Problem(question, tuple(map(str, choices)), hint, images=pictures)
+        asked, offered = self.ensemble.config.data.completed(question or "", tuple(map(str, choices)))
+        if question is None and not asked:
+            raise UserError("There is no question, and the config has no data.question. Give one.")
+        problem = Problem(asked, offered, hint, images=pictures)
         raised: list[Exception] = []
         job = replace(self._job(problem, 0, temperature, seed), on_turn=on_turn, on_error=raised.append)
         [episode] = self.ensemble.play([job])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from immo.config.endpoint import PACING
 from immo.config.loading import Values
 from immo.config.members import MemberSettings
+from immo.runs.exports import located_base
 from immo.utils.files import Record, cached_digest, files_digest
 from immo.utils.terminal import say
 
@@ -85,9 +86,8 @@ def _folder_identity(folder: Path, member: MemberSettings) -> Record:
 
 def _base_of_adapter(folder: Path) -> str | None:
     with suppress(OSError, ValueError, AttributeError):  # Loading meets the same fault, and explains it.
-        return str(
-            json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path") or ""
-        )
+        adapter = json.loads((folder / "adapter_config.json").read_bytes())
+        return located_base(folder, adapter.get("base_model_name_or_path") or "")
     return None
 
 

@@ -10,6 +10,7 @@ from immo.config.members import MemberSettings, Stage
 from immo.config.schema import Config
 from immo.ensemble.identity import member_identity, model_differences
 from immo.ensemble.trust import remembered, risks, texts
+from immo.runs.exports import Export, open_run_or_export
 from immo.runs.folder import Run
 from immo.utils.errors import UserError, unknown
 from immo.utils.terminal import say
@@ -27,6 +28,7 @@ class Setup:
     stage: Stage = "base"
     foreign: frozenset[str] = frozenset()
     trust: bool = False
+    export: Export | None = None
 
     def require_trusted(self, value: str) -> str:
         if value in self.foreign and not self.trust:
@@ -66,7 +68,7 @@ def resolve_setup(
     changes: Values | None = None,
     trust: bool = False,
 ) -> Setup:
-    """From a config or a run. A `cast` file, then `changes`, then `overrides` are laid over its values."""
+    """From a config, a run or an export. `cast`, then `changes`, then `overrides` are laid over it."""
     if config and run:
         raise UserError("Give --config or --run, not both. --set and --cast change a run's settings.")
     if stage not in (None, "base") and not run:
@@ -75,9 +77,12 @@ def resolve_setup(
     if not run:
         return Setup(validate(merge(read_values(config or DEFAULT_PRESET), given)), trust=trust)
 
-    folder = Run.open(run)
+    folder = open_run_or_export(run)
     stored = folder.config
     merged = validate(merge(stored.model_dump(), given))
+    if stored.data.question not in (None, merged.data.question) and "choices" not in given["data"]:
+        # The classes that a run remembers answer its own question.
+        merged = merged.model_copy(update={"data": merged.data.model_copy(update={"choices": ()})})
     stage = stage or folder.latest_stage()
     weights = {
         name: path
@@ -85,13 +90,15 @@ def resolve_setup(
         if name in stored.members
         and (
             same_base(stored.members[name], merged.members[name])
-            or _is_copy(folder, name, path.parent.name, merged)
+            or (isinstance(folder, Run) and _is_copy(folder, name, path.parent.name, merged))
         )
     }
     for name in folder.weights(stage).keys() - weights.keys():
         say(f"Warning: {name} is now another model, so it runs without its {stage} weights.")
-    foreign = risks(stored.model_dump()) - set(texts(given)) - remembered(folder)
-    return Setup(merged, weights, folder, stage, frozenset(foreign), trust)
+    foreign = risks(stored.model_dump()) - set(texts(given))
+    if isinstance(folder, Export):
+        return Setup(merged, weights, None, stage, frozenset(foreign), trust, folder)
+    return Setup(merged, weights, folder, stage, frozenset(foreign - remembered(folder)), trust)
 
 
 def same_base(a: MemberSettings, b: MemberSettings) -> bool:

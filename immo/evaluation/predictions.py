@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from immo.core.confidence import confidence_of
 from immo.core.episode import Episode
 from immo.ensemble import Ensemble
 from immo.evaluation.folder import EvalFolder
@@ -54,19 +55,11 @@ def _row(example: Example, episode: Episode, outcome: Outcome, voted: bool) -> R
     lines = [f"{turn.call.role}: {' '.join(turn.text.split())}" for turn in episode.turns]
     if outcome.error:
         lines.append(f"failed: {outcome.error}")
-    # Where several members or samples vote, no one model's confidence is the society's.
-    sure = [
-        t.reply.confidence
-        for t in episode.turns
-        if t.call.kind == "answer" and t.reply.confidence is not None
-    ]
     return {
         "id": example.id,
         "image": " | ".join(image.source for image in example.problem.images) or None,
         "answer": outcome.given,
-        "confidence": round(sure[0], 4)
-        if len(sure) == 1 and outcome.given is not None and not voted
-        else None,
+        "confidence": confidence_of(episode) if outcome.given is not None and not voted else None,
         "monologue": "\n".join(lines),
         "error": outcome.error,
     }

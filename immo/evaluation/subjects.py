@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from immo.ensemble import Ensemble
+from immo.ensemble import Ensemble, Setup
 from immo.ensemble.casting import members_of
-from immo.runs.folder import Run
+from immo.runs.exports import Export, open_run_or_export
 from immo.runtime import Society
 from immo.tasks import Task, load_task
 from immo.tasks.loading import built_in_name
@@ -15,7 +15,8 @@ from immo.utils.terminal import say
 def task_for(ensemble: Ensemble, name: str, split: str | None, limit: int | None) -> Task:
     """A file that the members were trained on gives its held-out share. All seeds draw one sample."""
     data = ensemble.config.data
-    hold_outs = [] if built_in_name(name) else _hold_outs(ensemble, name)
+    files = [] if built_in_name(name) else held_out(ensemble.setup)
+    hold_outs = [entry["hold_out"] for entry in files if entry["file"] == _file_name(name)]
     if any(hold_out != hold_outs[0] for hold_out in hold_outs):
         say(
             f"Warning: the members' runs differ in data.split_seed or its shares. Unless {name} has splits "
@@ -39,15 +40,18 @@ def announce(ensemble: Ensemble, society: Society, task: Task) -> None:
         say(f"Open answers are also judged by {judge}: {ensemble.setup.resolve(judge)[0].label}")
 
 
-def _hold_outs(ensemble: Ensemble, task: str) -> list[Record]:
-    """How each run that trained on the file split it. Files go by name, since they and runs get moved."""
-    runs = [Run.open(member.run) for member in ensemble.config.members.values() if member.run]
-    configs = [run.config for run in (ensemble.setup.run, *runs) if run]
-    return [
-        config.data.hold_out
-        for config in configs
-        if _file_name(task) in (_file_name(config.prep.task), _file_name(config.ppo.task))
-    ]
+def held_out(setup: Setup) -> list[Record]:
+    """Each `file` that a member was trained on, with its `hold_out`. Files get moved, so they go by name."""
+    others = (open_run_or_export(member.run) for member in setup.config.members.values() if member.run)
+    found: list[Record] = []
+    for source in (setup.run, setup.export, *others):
+        if isinstance(source, Export):
+            found += source.held_out
+        elif source:
+            config = source.config
+            files = [task for task in (config.prep.task, config.ppo.task) if not built_in_name(task)]
+            found += [{"file": _file_name(file), "hold_out": config.data.hold_out} for file in files]
+    return found
 
 
 def _file_name(task: str) -> str:

@@ -1,56 +1,68 @@
-"""A run's members and dialogues, in formats that need no immo to use."""
+"""A run's members and dialogues, in formats that need no immo, and a config by which immo opens them."""
 
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 from immo.ensemble import Ensemble
-from immo.export.cards import model_card
+from immo.evaluation.subjects import held_out
+from immo.export.cards import model_card, public_name
+from immo.export.config import needed_members, portable_config
+from immo.export.copies import Copies
 from immo.export.dialogues import write_dialogues
 from immo.export.members import write_member
+from immo.runs.exports import MANIFEST, VERSION
 from immo.runs.folder import Run
 from immo.training.dialogues import Dialogue, read_dialogues
 from immo.utils.errors import UserError
 from immo.utils.files import Record, write_atomically, write_json
 from immo.utils.terminal import say
 
-VERSION = 1
-
 
 def export_run(run: Run, ensemble: Ensemble, folder: Path) -> Record:
-    """Returns the manifest. The folder appears whole or not at all."""
+    """Returns the manifest, less its config. The folder appears whole or not at all."""
     folder = folder.absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(
             f"{folder} is not empty, and an export overwrites nothing. Delete it, or change --out."
         )
     dialogues = _dialogues(run, ensemble)
-    if not ensemble.setup.weights and not dialogues:
+    setup = ensemble.setup
+    borrowed = (name for name in needed_members(ensemble) if setup.config.members[name].run)
+    trained = dict.fromkeys([*setup.weights, *(name for name in borrowed if setup.resolve(name)[1])])
+    if not trained and not dialogues:
         raise UserError(f"{run.path} has no weights or dialogues yet. Run `immo sft --out {run.path}`.")
-    teachers = sorted({dialogue.teacher for dialogue in dialogues})
+    teachers = sorted({_without_folders(dialogue.teacher) for dialogue in dialogues})
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
             draft = Path(scratch) / "draft"
             draft.mkdir()
-            members = {}
-            for name in ensemble.setup.weights:
-                members[name] = write_member(ensemble, name, draft, folder)
+            members, copies = {}, Copies(draft)
+            for name in trained:
+                members[name] = write_member(ensemble, name, copies)
                 card = model_card(run, ensemble, name, members[name], teachers)
                 write_atomically(draft / name / "README.md", card)
             manifest = {
                 "version": VERSION,
                 "immo": version("immo"),
-                "stage": ensemble.setup.stage,
+                "stage": setup.stage,
                 "members": members,
                 "dialogues": write_dialogues(ensemble, dialogues, draft),
                 "teachers": teachers,
+                "held_out": held_out(setup),
             }
-            write_json(draft / "export.json", manifest)
+            config = portable_config(ensemble, members, copies) if members else None
+            write_json(draft / MANIFEST, manifest | {"config": config})
             draft.replace(folder)
     except OSError as error:
         raise UserError(f"Cannot export to {folder}: {error}. Mend that, or change --out.") from error
     return manifest
+
+
+def _without_folders(teacher: str) -> str:
+    """A teacher is a model, or words such as `sampled from MODEL and MODEL`."""
+    return " ".join(public_name(word) if "/" in word else word for word in teacher.split(" "))
 
 
 def _dialogues(run: Run, ensemble: Ensemble) -> list[Dialogue]:

@@ -10,6 +10,7 @@ from immo.ensemble import Ensemble
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.naming import eval_settings
 from immo.evaluation.wording import interval, percent
+from immo.runs.exports import BASE
 from immo.runs.folder import Run
 from immo.utils.files import Record
 
@@ -21,18 +22,18 @@ def model_card(run: Run, ensemble: Ensemble, name: str, exported: Record, teache
     """`exported` is the member's entry in the manifest."""
     settings = ensemble.setup.resolve(name)[0]
     model = exported["base"] if "continues" in exported else settings.model
-    hub_base = model if model and _is_hub_name(model) else None
+    hub_base = model if model and is_hub_name(model) else None
     front_matter = {
         "library_name": exported["format"],
         "pipeline_tag": "image-text-to-text" if exported["sees_images"] else "text-generation",
         "tags": ["immo", *(["lora"] if settings.lora else [])],
         **({"base_model": hub_base} if hub_base else {}),
     }
-    base = _code(_public(model)) if model else settings.label
+    base = _code(public_name(model)) if model else settings.label
     what = f"A rank-{settings.lora.rank} LoRA adapter for" if settings.lora else "All the weights of"
     if "continues" in exported:
-        what = f"The LoRA adapter {_code(_public(exported['continues']))}, taken further, for"
-    society = _code(_public(ensemble.config.society))
+        what = f"The LoRA adapter {_code(public_name(exported['continues']))}, taken further, for"
+    society = _code(public_name(ensemble.config.society))
     sections = [
         f"---\n{yaml.safe_dump(front_matter, sort_keys=False)}---",
         f"# {name}",
@@ -54,11 +55,9 @@ def _usage(name: str, exported: Record, hub_base: str | None) -> str:
     loader, reader = exported["class"], "AutoProcessor" if exported["sees_images"] else "AutoTokenizer"
     lines = [f"from transformers import {loader}, {reader}", "", f"folder = {name!r}  # This folder."]
     if exported["format"] == "peft":
-        lines.insert(0, f"from peft import {'' if hub_base else 'PeftConfig, '}PeftModel")
+        lines.insert(0, "from peft import PeftModel")
         lines += [
-            f"base = {hub_base!r}"
-            if hub_base
-            else "base = PeftConfig.from_pretrained(folder).base_model_name_or_path",
+            f"base = {hub_base!r}" if hub_base else f"base = folder + {'/../' + exported['base']!r}",
             f"model = PeftModel.from_pretrained({loader}.from_pretrained(base), folder)",
             f"processor = {reader}.from_pretrained({'folder' if 'continues' in exported else 'base'})",
         ]
@@ -72,16 +71,18 @@ def _usage(name: str, exported: Record, hub_base: str | None) -> str:
 
 def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) -> Iterator[str]:
     config = ensemble.config
+    if origin := config.members[name].run:
+        yield f"- It was taken from the run {_code(Path(origin).name)}."
     if name in run.stage("sft").get("members", ()) and (
         ensemble.setup.stage == "sft" or config.ppo.start == "sft"
     ):
-        source = _code(_public(config.sft.dialogues or config.prep.task))
-        writers = ", ".join(_code(_public(teacher)) for teacher in teachers) or "not recorded"
+        source = _code(public_name(config.sft.dialogues or config.prep.task))
+        writers = ", ".join(_code(public_name(teacher)) for teacher in teachers) or "not recorded"
         yield f"- Supervised fine-tuning on its own replies in dialogues from {source}. Teacher: {writers}."
     if ensemble.setup.stage == "ppo" and name in run.stage("ppo").get("members", ()):
         yield (
-            f"- PPO on {_code(_public(config.ppo.task))}, in turn with the other trained members, "
-            f"with the reward {_code(_public(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
+            f"- PPO on {_code(public_name(config.ppo.task))}, in turn with the other trained members, with "
+            f"the reward {_code(public_name(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
         )
         if run.stage("ppo").get("summary", {}).get("kept_start"):
             yield "- No epoch of PPO beat its start on validation, so these are the starting weights."
@@ -95,7 +96,7 @@ def _evaluation(run: Run, ensemble: Ensemble) -> str:
             continue
         result = folder.result()
         if result["accuracy"] is not None and not result["swap_images"]:
-            names = (_code(_public(result[key])) for key in ("task", "split", "choose"))
+            names = (_code(public_name(result[key])) for key in ("task", "split", "choose"))
             judged = " with a judge model" if "judge" in result else ""
             scores = (str(result["n"]), percent(result["accuracy"]) + judged, interval(result["ci95"]))
             rows.append(f"| {' | '.join([*names, *scores])} |")
@@ -105,12 +106,12 @@ def _evaluation(run: Run, ensemble: Ensemble) -> str:
     return "\n".join(["These score the whole society, not this member alone.", "", *header, *rows])
 
 
-def _is_hub_name(name: str) -> bool:
-    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists() and not name.endswith(BASE)
 
 
-def _public(name: str) -> str:
-    return name if _is_hub_name(name) and ".py" not in name else Path(name).name
+def public_name(name: str) -> str:
+    return name if is_hub_name(name) and ".py" not in name else Path(name).name
 
 
 def _code(text: str) -> str:

@@ -2,24 +2,24 @@
 
 import json
 import shutil
-from pathlib import Path
 
 from immo.agents.local import LocalAgent
 from immo.ensemble import Ensemble
+from immo.export.cards import public_name
+from immo.export.copies import MODEL_SUFFIXES, Copies
 from immo.models.families import family_of
 from immo.models.loading import read_config
+from immo.runs.exports import BASE
 from immo.utils.errors import UserError
 from immo.utils.files import Record, write_json
 
-# Weights and tokenizers. No pickle or code that a run folder may hold is passed on.
-_SUFFIXES = {".safetensors", ".json", ".jinja", ".model", ".txt"}
 
-
-def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) -> Record:
-    """Writes into `draft`, which will become `destination`."""
-    settings, _, seed = ensemble.setup.resolve(name)
-    weights, folder = ensemble.setup.weights[name], draft / name
-    files = [file for file in weights.glob("*") if file.suffix in _SUFFIXES and not file.is_symlink()]
+def write_member(ensemble: Ensemble, name: str, copies: Copies) -> Record:
+    """Returns the member's entry in the manifest."""
+    settings, weights, seed = ensemble.setup.resolve(name)
+    assert weights
+    folder = copies.export / name
+    files = [file for file in weights.glob("*") if file.suffix in MODEL_SUFFIXES and not file.is_symlink()]
     if not any(file.suffix == ".safetensors" for file in files):
         raise UserError(f"The weights of {name} are missing from {weights}. Restore them, or train again.")
     folder.mkdir()
@@ -29,10 +29,12 @@ def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) 
     base, described_by = settings.model, settings.model if settings.lora else folder
     if settings.lora and settings.build:
         # Its base exists only as a seed, which peft could do nothing with.
-        base, described_by = str(destination / f"{name}.base"), draft / f"{name}.base"
+        base, described_by = name + BASE, copies.export / (name + BASE)
         LocalAgent(name, settings.model_copy(update={"lora": None}), seed=seed).save(described_by)
     config, start = read_config(str(described_by), settings)
     family, base = family_of(config), start.base if start else base
+    if base and not settings.build:
+        base = copies.model(base, name, settings) if settings.lora else public_name(base)
     if settings.lora:
         adapter = json.loads((folder / "adapter_config.json").read_bytes())
         task_type = None if family.sees_images else "CAUSAL_LM"
@@ -43,7 +45,7 @@ def write_member(ensemble: Ensemble, name: str, draft: Path, destination: Path) 
     return {
         "format": "peft" if settings.lora else "transformers",
         "base": base,
-        **({"continues": start.source} if start else {}),
+        **({"continues": public_name(start.source)} if start else {}),
         "class": family.loader,
         "sees_images": family.sees_images,
     }

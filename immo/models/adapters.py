@@ -8,6 +8,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from immo.models.failures import explaining_load_errors
 from immo.models.layers import layout_free
+from immo.runs.exports import located_base
 from immo.utils.errors import UserError
 
 # The other ways to initialise LoRA, such as PiSSA, also change the base's weights.
@@ -37,11 +38,12 @@ class StartingAdapter:
             raise UserError(
                 f"{source} names no base. Set base_model_name_or_path in its adapter_config.json."
             )
-        return cls(source, config.base_model_name_or_path)
+        return cls(source, located_base(source, config.base_model_name_or_path))
 
     def config(self) -> Any:
         config = peft.PeftConfig.from_pretrained(self.source)
         config.task_type, config.inference_mode, config.lora_dropout = None, False, 0.0
+        config.base_model_name_or_path = self.base
         return config
 
     def has(self, *files: str) -> bool:

@@ -25,6 +25,8 @@ class Run:
     @classmethod
     def open(cls, path: str | Path) -> "Run":
         run = cls(Path(path).expanduser())
+        if not run.exists and (run.path / "export.json").is_file():
+            raise UserError(f"{path} is an export. This needs the run folder that it was made from.")
         if not run.exists:
             raise UserError(
                 f"{path} is not a run folder: it has no run.json. `immo sft --out RUN` makes one."

@@ -182,10 +182,17 @@ class Stage:
         if "sft" in others and self.name == "ppo":  # Also when inherited: it says what the weights have seen.
             others.append("prep")
         kept: dict[str, Any] = {name: getattr(self.run.config, name) for name in others}
-        if task and self.config.data.question and not self.config.data.choices:
-            # Labelled photos: `predict` needs the labels where there are none to read.
-            kept["data"] = self.config.data.model_copy(update={"choices": task.examples[0].problem.choices})
-        return self.config.model_copy(update=kept)
+        data = self.config.data.model_copy(update=self._question_and_classes(task))
+        return self.config.model_copy(update=kept | {"data": data})
+
+    def _question_and_classes(self, task: Task | None) -> Values:
+        """Of labelled photos. They are stored for when an image comes alone. SFT has them from prep."""
+        data = self.config.data
+        if not task:
+            prepared = self.run.config.data if self.run.stage("prep") else data
+            return {"question": prepared.question, "choices": prepared.choices} if prepared.question else {}
+        found = {e.problem.choices for e in task.examples if e.problem.question == data.question}
+        return {"choices": found.pop()} if len(found) == 1 and not data.choices else {}
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,8 @@ def test_plain_peft_gives_the_trained_members_probabilities(run, member, monkeyp
         assert logprobs(model, reply.tokens, **inputs) != pytest.approx(reply.tokens.logprobs, abs=1e-2)
 
 
-def test_peft_finds_a_text_members_base_and_task_by_itself(run):
+def test_peft_finds_a_text_members_base_and_task_by_itself(run, monkeypatch):
+    monkeypatch.chdir(run / "export")
     model = AutoPeftModelForCausalLM.from_pretrained(run / "export" / "reasoner")
     assert (type(model.get_base_model()), model.active_peft_config.task_type) == (
         hf.LlamaForCausalLM,

@@ -14,6 +14,7 @@ from immo.config.members import MemberSettings
 from immo.config.schema import Config
 from immo.ensemble import Ensemble, Setup
 from immo.ensemble.identity import member_identity, model_differences
+from immo.export.copies import Copies
 from immo.export.members import write_member
 from immo.models.footprint import footprint_of
 from immo.training.learner import Learner
@@ -64,8 +65,8 @@ def test_an_adapter_is_evaluated_trained_on_and_exported_on_its_own_base(model_t
 
     agent.save(tmp_path / "trained")
     ensemble = Ensemble(Setup(Config(members={"m": settings}), {"m": tmp_path / "trained"}))
-    assert write_member(ensemble, "m", tmp_path, tmp_path)["base"] == str(tmp_path / "base")
-    base = architectures.loader(model_type).from_pretrained(tmp_path / "base")
+    assert write_member(ensemble, "m", Copies(tmp_path))["base"] == "m.base"
+    base = architectures.loader(model_type).from_pretrained(tmp_path / "m.base")
     exported = peft.PeftModel.from_pretrained(base, tmp_path / "m")
     for member in (agent, ensemble["m"]):
         assert_equals_generate(member, calls, exported, processor)

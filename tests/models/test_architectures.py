@@ -16,6 +16,7 @@ from immo.config.training import PpoSettings, SftSettings
 from immo.core.episode import Call, ImageRef, Message, Reply, Turn
 from immo.core.images import open_image
 from immo.ensemble import Ensemble, Setup
+from immo.export.copies import Copies
 from immo.export.members import write_member
 from immo.models.footprint import footprint_of
 from immo.training.learner import Learner
@@ -174,7 +175,7 @@ def test_an_architecture_samples_trains_and_exports(model_type, pictures, tmp_pa
 
     agent.save(tmp_path / "trained")
     ensemble.setup.weights["m"] = tmp_path / "trained"
-    exported = write_member(ensemble, "m", tmp_path, tmp_path)
+    exported = write_member(ensemble, "m", Copies(tmp_path))
     assert exported["class"] == architectures.loader(model_type).__name__
     assert_equals_generate(
         agent, calls[1:3], peft.PeftModel.from_pretrained(plain, tmp_path / "m"), processor

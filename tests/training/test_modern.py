@@ -31,7 +31,7 @@ def test_a_thinking_pair_is_trained_exported_and_trained_on_from_its_export(tmp_
     assert {entry["member"] for entry in steps} == {"reasoner", "observer"}
     assert all(abs(entry["kl"]) < 1e-3 and entry["sampler_gap"] < 1e-3 for entry in steps)
     exported = tmp_path / "second-ppo" / "reasoner"
-    assert json.loads((exported / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
-        tmp_path / "qwen"
-    )
+    [base] = exported.parent.glob("*.base")  # Both members are on one copy.
+    assert json.loads((exported / "adapter_config.json").read_text())["base_model_name_or_path"] == base.name
+    assert (base / "model.safetensors").read_bytes() == (tmp_path / "qwen/model.safetensors").read_bytes()
     assert "taken further" in (exported / "README.md").read_text()

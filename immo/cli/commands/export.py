@@ -16,7 +16,7 @@ def export(
     trust: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write each trained member for plain peft or transformers, and the dialogues for TRL."""
+    """Write a folder that --run opens on any machine, and whose parts peft, transformers and TRL read."""
     source, ensemble = Run.open(run), open_ensemble(run=run, stage=stage, trust=trust)
     from immo.export import export_run
 

@@ -19,6 +19,10 @@ _VICUNA_SYSTEM = (
 )
 
 
+def format_without_template(model: str | None) -> str:
+    return "vicuna" if "vicuna" in (model or "").lower() else "plain"
+
+
 class Family:
     """A text-only causal language model. Vision families override what differs."""
 
@@ -64,7 +68,7 @@ class Family:
             return self.settings.chat_format
         if self.processor.chat_template:
             return "template"
-        return "vicuna" if "vicuna" in (self.settings.model or "").lower() else "plain"
+        return format_without_template(self.settings.model)
 
     @cached_property
     def template(self) -> ChatTemplate:

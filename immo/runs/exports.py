@@ -1,0 +1,103 @@
+"""An export, opened as a run is. In its config, a path that begins with ./ lies in the export."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from immo.config.loading import Values, validate
+from immo.config.members import Stage
+from immo.config.schema import Config
+from immo.runs.folder import Run
+from immo.utils.errors import UserError
+from immo.utils.files import Record, read_json
+from immo.utils.terminal import say
+
+VERSION = 1
+MANIFEST = "export.json"
+BASE = ".base"
+"""Ends the name of a model that was copied into an export."""
+CODE = "./code/"
+
+
+@dataclass(frozen=True)
+class Export:
+    """held_out: for each file that its weights were trained on, how that was split."""
+
+    path: Path
+    config: Config
+    stage: Stage
+    trained: tuple[str, ...]
+    held_out: tuple[Record, ...]
+
+    def latest_stage(self) -> Stage:
+        return self.stage
+
+    def weights(self, stage: Stage) -> dict[str, Path]:
+        if stage != self.stage:
+            raise UserError(f"{self.path} holds only {self.stage} weights. For --stage {stage}, use the run.")
+        return {name: self.path / name for name in self.trained}
+
+
+def open_run_or_export(path: str | Path) -> Run | Export:
+    folder = Path(path).expanduser()
+    if Run(folder).exists or not (folder / MANIFEST).is_file():
+        return Run.open(path)
+    manifest = read_json(folder / MANIFEST, VERSION)
+    try:
+        values = _located(manifest.get("config") or _from_members(manifest, folder), folder.absolute())
+        held_out = tuple(manifest.get("held_out", ()))
+        export = Export(folder, validate(values), manifest["stage"], tuple(manifest["members"]), held_out)
+    except (LookupError, TypeError, AttributeError, ValueError, OSError) as error:
+        raise UserError(f"The export {folder} is damaged ({error!r}). Copy all of it again.") from error
+    if not export.trained:
+        raise UserError(f"{folder} holds dialogues, but no weights. Train the run, and export it again.")
+    for name in export.trained:
+        if not any((folder / name).glob("*.safetensors")):
+            raise UserError(f"The export {folder} lacks the weights of {name}. Copy all of it again.")
+    return export
+
+
+def located_base(adapter: str | Path, base: str) -> str:
+    """An exported adapter names its base as a folder beside its own."""
+    beside = Path(adapter).absolute().parent / Path(base).name
+    return str(beside) if base.endswith(BASE) and beside.is_dir() else base
+
+
+def map_texts(values: Any, change: Callable[[str], str]) -> Any:
+    """Keys too, since a function may be one."""
+    if isinstance(values, Mapping):
+        return {map_texts(key, change): map_texts(value, change) for key, value in values.items()}
+    if isinstance(values, list):
+        return [map_texts(value, change) for value in values]
+    return change(values) if isinstance(values, str) else values
+
+
+def _located(values: Values, folder: Path) -> Values:
+    located: Values = map_texts(
+        values, lambda text: f"{folder}/{text.removeprefix('./')}" if text.startswith(CODE) else text
+    )
+    for member in located["members"].values():
+        if (member.get("model") or "").startswith("./") and not member.get("endpoint"):
+            member["model"] = str(folder / member["model"])
+    return located
+
+
+def _from_members(manifest: Record, folder: Path) -> Values:
+    """immo 0.1.0 stored no config. The weights say what each member is, but not how it was prompted."""
+    members: Values = {}
+    for name, entry in manifest["members"].items():
+        members[name] = {"model": f"./{name}", "lora": None}
+        if entry["format"] == "peft":
+            adapter = json.loads((folder / name / "adapter_config.json").read_bytes())
+            members[name]["lora"] = {"rank": adapter["r"], "alpha": adapter["lora_alpha"]}
+            if "continues" not in entry:
+                members[name]["model"] = located_base(folder / name, entry["base"])
+    if members:
+        say(
+            f"Warning: {folder} is an early export, without the run's society and settings, so its prompts "
+            "may differ from those of training. Export the run again, or add --society and --set.",
+            "yellow",
+        )
+    return {"members": members}
