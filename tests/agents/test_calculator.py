@@ -33,6 +33,13 @@ from immo import calculator
         ("count(10 <= [9, 10, 15, 20] < 20)", "2"),
         ("count([] == 3)", "0"),
         ("count(unique(7, 7, 0))", "2"),
+        ("range(4, 9, 6)", "5"),
+        ("mean(Ann: 1, Mr. O'Neil: 2)", "1.5"),
+        ("max(Rose: 14, Mario's Pizzeria: 9+9)", "Mario's Pizzeria: 18"),
+        ("min(1996: 3, 2006: 4, 2016: 3)", "1996 and 2016: 3"),
+        ("max(a: 4, b: 9) - 1", "8"),
+        ("[30 + [9 9], 40 + [], 50 + [0]]", "[39, 39, 50]"),
+        ("count([00+[1 05], 10+[2]] < 10)", "2"),
         ("abs(-3.50)", "3.5"),
         ("round(2.5)", "3"),
         ("round(-2/3, 2)", "-0.67"),
@@ -57,6 +64,7 @@ def test_results_are_exact(expression, result):
         ("0**-1", "division by zero"),
         ("2**0.5", "whole number"),
         ("1,200 + 5", "Write 1200"),
+        ("max(9:05, 10:30)", "not an expression"),
         ("sqrt(4)", "no function sqrt"),
         ("mean([])", "needs a number"),
         ("[1, 2] * 9", "not a list"),
@@ -79,7 +87,7 @@ def test_arithmetic_agrees_with_fractions(a, b, c):
     assert Fraction(calculator(f"({a} + {b}) / (abs({c}) + 1)")) == exact
 
 
-@given(st.text("0123456789+-*/^%()[],.<=> sumaxe$", max_size=24))
+@given(st.text("0123456789+-*/^%()[],.<=> sumaxe$:", max_size=24))
 def test_any_text_gives_a_result_or_a_short_error(text):
     try:
         outcome = calculator(text)

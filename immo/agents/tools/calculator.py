@@ -17,6 +17,8 @@ MAX_DIGITS = 100
 Value = Fraction | bool | list[Fraction]
 
 _TOO_LARGE = f"a number would have over {MAX_DIGITS} digits."
+# The space tells a label from a time of day.
+_LABEL = re.compile(r"(?<=[(\[,])([^,:()\[\]]+): ")
 _SPELLINGS = str.maketrans(
     {
         "$": "",
@@ -45,18 +47,30 @@ def calculator(expression: str) -> str:
     """
     if len(expression) > MAX_CHARACTERS:
         raise ValueError(f"the expression is over {MAX_CHARACTERS} characters.")
-    text = " ".join(expression.translate(_SPELLINGS).lower().split()).removesuffix("=")
+    labels = [label.strip() for label in _LABEL.findall(expression)]
+    text = " ".join(_LABEL.sub("", expression).translate(_SPELLINGS).lower().split()).removesuffix("=")
+    text = re.sub(r"\[[\d. ]+\]", lambda spaced: f"[{','.join(spaced[0][1:-1].split())}]", text)
     text = re.sub(r"(?<![<>=!])=(?!=)", "==", text)
     text = re.sub(r"(?<![\d.])0+(?=\d)", "", text)
     text = re.sub(r"(?<![\d.])([\d.]+) ?%(?! ?[\d(])", r"(\1/100)", text)
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text, mode="eval").body
-        return _written(_value(tree, text))
+        value = _value(tree, text)
+        return _label_of(value, tree, text, labels) + _written(value)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError("that is not an expression. Write, for example, (3 + 4.5) / 2.") from None
     except ZeroDivisionError:
         raise ValueError("division by zero.") from None
+
+
+def _label_of(value: Value, tree: ast.expr, text: str, labels: list[str]) -> str:
+    """The least or greatest of labelled numbers keeps its label."""
+    match tree:
+        case ast.Call(ast.Name("min" | "max"), arguments) if len(arguments) == len(labels):
+            numbers = zip(labels, (_numbers(_value(argument, text)) for argument in arguments), strict=True)
+            return " and ".join(label for label, held in numbers if value in held) + ": "
+    return ""
 
 
 def _value(node: ast.expr, text: str) -> Value:
@@ -65,10 +79,13 @@ def _value(node: ast.expr, text: str) -> Value:
             return _bounded(Fraction(digits))
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
             return _number(operand, text) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left, ast.Add(), ast.List() as right):
+            added = _number(left, text)
+            return [_bounded(added + number) for number in _numbers(_value(right, text))]
         case ast.BinOp(left, operation, right) if type(operation) in _OPERATIONS:
             return _bounded(_OPERATIONS[type(operation)](_number(left, text), _number(right, text)))
         case ast.List(items):
-            return [_number(item, text) for item in items]
+            return [number for item in items for number in _numbers(_value(item, text))]
         case ast.Compare(left, signs, others) if all(type(sign) in _COMPARISONS for sign in signs):
             return _compared([_value(side, text) for side in (left, *others)], signs)
         case ast.Call(ast.Name(name), arguments, []):
@@ -164,6 +181,7 @@ _FUNCTIONS: dict[str, Callable[[list[Fraction]], Value]] = {
     "mode": _mode,
     "min": min,
     "max": max,
+    "range": lambda numbers: max(numbers) - min(numbers),
     "count": lambda numbers: Fraction(len(numbers)),
     "unique": lambda numbers: list(dict.fromkeys(numbers)),
     "abs": lambda numbers: abs(_one(numbers)),
