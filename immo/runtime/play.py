@@ -258,6 +258,10 @@ class _SocietyRun:
         own = [t.reply for t in turns if f"{t.call.role}/".startswith(f"{self.prefix}{role}/")]
         return sum(reply.prompt_tokens + reply.reply_tokens for reply in own)
 
+    def confidence(self, role: str) -> float | None:
+        own = [turn for turn in self.play.episode.turns if turn.call.role == self.prefix + role]
+        return next((turn.reply.confidence for turn in reversed(own) if turn.call.choices), None)
+
     def speak(self, call: Call) -> Awaitable[str]:
         """A role keeps the member that its first call got."""
         if call.role not in self.member_by_role:

@@ -55,6 +55,8 @@ class EpisodeContext(Protocol):
 
     def tokens_spent(self, role: str) -> int: ...
 
+    def confidence(self, role: str) -> float | None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Role:
@@ -119,6 +121,11 @@ class Role:
     def tokens_spent(self) -> int:
         """Prompt and reply tokens so far in this episode, of this role and those beneath it."""
         return self._context.tokens_spent(self.path)
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability that this role gave its latest choice among `choices`, if its member tells that."""
+        return self._context.confidence(self.path)
 
     def note(self, name: str, value: Any) -> None:
         """Keep a JSON value, such as a vote count, in the episode's `notes`."""

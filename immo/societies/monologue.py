@@ -5,6 +5,7 @@ from immo.core.episode import Message, Problem
 from immo.runtime import Role
 from immo.societies.prompting import (
     ACT,
+    BY_LETTER,
     CONCLUDE,
     DESCRIBE,
     ONE_LINE,
@@ -16,6 +17,7 @@ from immo.societies.prompting import (
     state,
 )
 
+TURNS = 2
 INSTRUCTIONS = (
     "You solve problems about a picture that you cannot see. "
     "Ask an observer short questions about what is in the picture, then answer."
@@ -49,7 +51,7 @@ async def monologue(
     reasoner: Role,
     observer: Role,
     *,
-    turns: NonNegativeInt = 2,
+    turns: NonNegativeInt = TURNS,
     early_answer: bool = False,
     outright: bool = False,
     letters: bool = False,
@@ -57,11 +59,14 @@ async def monologue(
     examples: bool = True,
     caption_prompt: str = DESCRIBE,
     tools: Tools = (),
+    consult: bool = False,
 ) -> str:
     """A Reasoner that cannot see the picture questions an Observer about it, then answers.
 
     outright: the Reasoner is told to end on the problem's own question, and prep writes dialogues that do.
     tools: the Reasoner may call them before it answers; if one takes the picture, before each question too.
+    consult: at the end the Observer is put the whole problem, and the Reasoner hears its answer and how
+        sure it is.
     """
     letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions
@@ -72,7 +77,7 @@ async def monologue(
     latest, pictures = state(problem, letters=letters), problem.images
     reasoner = reasoner.with_tools(tools) if tools else reasoner
     if problem.image:
-        caption = await describe(observer, problem.images, caption_prompt)
+        caption = await describe(observer, problem.images, caption_prompt) if caption_prompt else ""
         latest = state(problem, caption=caption, letters=letters)
         for turn in range(turns):
             if any(tool.image_parameters for tool in tools):
@@ -89,6 +94,8 @@ async def monologue(
                 latest = ""
                 break
             latest = f"Observer: {await observer(question, images=pictures, stop=ONE_LINE)}"
+    if consult:
+        latest = f"{latest}\n{await _opinion(observer, problem)}".lstrip()
     if not all(tool.image_parameters for tool in tools):
         used = await reasoner.use_tools(
             [*messages, Message("user", f"{latest}\n{ACT}".lstrip())], problem.images
@@ -96,6 +103,18 @@ async def monologue(
         messages, latest = used.messages, ""
     messages.append(Message("user", f"{latest}\n{CONCLUDE}".lstrip()))
     return await decide(reasoner, messages, problem, letters=letters)
+
+
+async def _opinion(observer: Role, problem: Problem) -> str:
+    """It answers by letter, which is one token: so its confidence is not swayed by a choice's length."""
+    letters = can_be_lettered(problem)
+    asked = state(problem, letters=letters) + f"\n{BY_LETTER}" * letters
+    start = "Answer:" * letters
+    answer = await decide(
+        observer, asked, problem, letters=letters, images=problem.images, start=start, kind="consult"
+    )
+    sure = observer.confidence
+    return f"Observer's answer{'' if sure is None else f', {round(sure, 1):.0%} sure'}: {answer}"
 
 
 def _worked_examples(letters: bool, outright: bool) -> list[Message]:

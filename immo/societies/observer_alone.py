@@ -3,7 +3,7 @@ from pydantic import NonNegativeInt
 from immo.agents.tools import Tools
 from immo.core.episode import Message, Problem
 from immo.runtime import Role
-from immo.societies.prompting import ACT, CONCLUDE, can_be_lettered, decide, state
+from immo.societies.prompting import ACT, BY_LETTER, CONCLUDE, can_be_lettered, decide, state
 
 SOLVE = "Work it out step by step."
 FINAL = "Give only the final answer."
@@ -33,5 +33,5 @@ async def observer_alone(
         used = await observer.use_tools([*messages, Message("user", f"{cue}\n{ACT}")], pictures, sees=True)
         messages, cue, pictures = used.messages, CONCLUDE, used.images
     start = "Answer:" if letters or messages else ""
-    messages.append(Message("user", cue + "\nAnswer with the letter." * letters))
+    messages.append(Message("user", cue + f"\n{BY_LETTER}" * letters))
     return await decide(observer, messages, problem, letters=letters, images=pictures, start=start)

@@ -12,6 +12,7 @@ DESCRIBE = "Describe the picture in one sentence."
 READY = "Ready."
 ACT = f"Call a tool, or say: {READY}"
 CONCLUDE = "Now solve the problem."
+BY_LETTER = "Answer with the letter."
 ONE_LINE = ("\n",)
 ONE_QUESTION = ("?", "\n")
 
@@ -51,11 +52,12 @@ async def decide(
     letters: bool = False,
     images: Sequence[ImageRef] = (),
     start: str = "Answer:",
+    kind: str = "answer",
 ) -> str:
     """The final answer. A letter is turned back into its choice, since a choice may itself be a letter."""
     labels = _letters(problem, letters)
     reply = await role(
-        prompt, images=images, kind="answer", choices=labels or problem.choices, start=start, stop=ONE_LINE
+        prompt, images=images, kind=kind, choices=labels or problem.choices, start=start, stop=ONE_LINE
     )
     return problem.choices[labels.index(reply)] if reply in labels else reply
 

@@ -36,6 +36,8 @@ class Line(Settings):
     """A picture that a tool made. In a file, the path is relative to that file."""
     thought: str | None = None
     """What a thinking model is taught to think before `text`."""
+    confidence: float | None = None
+    """How sure the member was of its choice. A society may read that, and put it into a prompt."""
 
 
 class _Stored(Settings):
@@ -147,4 +149,5 @@ class _Reader:
         if line.learn and call.kind != RESULT:
             self.learnt.add(call.key)
         text = as_offered(line.text, call, self.dialogue.problem.choices)
-        return Reply(text, image=ImageRef(line.image) if line.image else None, thought=line.thought or "")
+        image = ImageRef(line.image) if line.image else None
+        return Reply(text, confidence=line.confidence, image=image, thought=line.thought or "")

@@ -17,6 +17,7 @@ from immo.ensemble import Ensemble
 from immo.runs.paid import PaidReplies
 from immo.runs.transcripts import image_to_json
 from immo.runtime import Script, Society
+from immo.societies.monologue import TURNS
 from immo.tasks import Example, judge, load_for_training
 from immo.tasks.splits import sample
 from immo.training.dialogues import DIRECT, VERSION, Dialogue, Line
@@ -102,8 +103,10 @@ class _Preparation:
             )
         society = stage.ensemble.society().settings
         self._may_stop = bool(society.get("early_answer"))
-        self._outright = bool(society.get("outright") and self._settings.turns)
-        self.teacher_turns = self._settings.turns - self._outright
+        # The problem's own question must come at the turn where the society asks for it: its last.
+        turns = society.get("turns", TURNS) if society.get("outright") else 0
+        self._outright = bool(turns and self._settings.turns)
+        self.teacher_turns = turns - 1 if self._outright else self._settings.turns
 
     def rejections(self) -> dict[str, str]:
         return {r["id"]: r["rejected"] for r in read_lines(self._lessons_file, VERSION) if r["rejected"]}
@@ -302,6 +305,7 @@ class _Preparation:
                 learn=t.call.kind not in ("caption", RESULT) if sampled else t.replayed,
                 image=image_to_json(t.reply.image, self._stage.run.path),
                 thought=t.reply.thought or None,
+                confidence=t.reply.confidence if t.call.choices else None,
             )
             for t in episode.turns
             if t.call.kind == RESULT or not self._stage.config.members[t.member].society
