@@ -62,6 +62,7 @@ tabmwp: $(READY)
 
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.speed $(call flag,data,DATA) $(ARGS)
+	$(BIN)/python -m benchmarks.serving
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

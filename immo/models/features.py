@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
@@ -21,6 +22,7 @@ from immo.utils.files import cache_folder, write_atomically
 _VERSION = 1
 _DISK_BYTES = 20 * 2**30
 _GPU_BATCH = 16
+_PREPARED_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +43,24 @@ class FeatureCache:
             max(family.settings.feature_cache_mb, 0) * 2**20, lambda tensor: tensor.nbytes
         )
         self._on_disk = on_disk and self._frozen and family.settings.feature_cache_mb > 0
+        # Pixels wait here until they are encoded. A thread that needs those that another is making waits.
+        self._prepared: LRUCache[str, Tensor] = LRUCache(_PREPARED_BYTES, lambda tensor: tensor.nbytes)
+        self._preparing = threading.Condition()
+        self._prepare = cached(self._prepared, lambda hashed: hashed.digest, condition=self._preparing)(
+            lambda hashed: family.pixels(open_image(hashed.image))
+        )
+
+    def prepare(self, image: ImageRef) -> None:
+        """Decodes and resizes an image that has not been seen. Any thread may call it."""
+        digest = image_digest(image)
+        if digest not in self._memory and not (self._on_disk and (self._folder / digest).exists()):
+            self._prepare(HashedImage(digest, image))
 
     def check(self, image: ImageRef) -> HashedImage:
         """Raises for an unreadable image now, so that it cannot fail a whole batch later."""
         hashed = HashedImage(image_digest(image), image)
         if self._stored(hashed) is None:
-            open_image(image) if self._frozen else self._pixels(hashed)
+            self._prepare(hashed)
         return hashed
 
     def of(self, rows: Sequence[Sequence[HashedImage]]) -> list[Tensor | None]:
@@ -83,7 +97,9 @@ class FeatureCache:
     def _pixels(self, hashed: HashedImage) -> Tensor:
         pixels = None if self._frozen else self._memory.get(hashed.digest)
         if pixels is None:
-            pixels = self._family.pixels(open_image(hashed.image))
+            pixels = self._prepare(hashed)
+            with self._preparing:
+                self._prepared.pop(hashed.digest, None)
             if not self._frozen:
                 self._remember(hashed, pixels)
         return pixels

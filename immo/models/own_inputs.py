@@ -1,22 +1,25 @@
 """A prompt's inputs as the model's own `generate` would prepare them."""
 
 import inspect
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.utils import ModelOutput
 
-from immo.core.images import open_image
+from immo.core.episode import ImageRef
+from immo.core.images import image_digest, open_image
 from immo.models.families import Family, GeneralVlm
 from immo.models.features import HashedImage
 from immo.models.inputs import Context
 
 Inputs = dict[str, Any]
+_DECODED_PIXELS = 100_000_000
 
 
 class OwnInputs:
@@ -28,6 +31,14 @@ class OwnInputs:
             max(family.settings.feature_cache_mb, 0) * 2**20, _bytes_in
         )
         self._takes_positions = "position_ids" in inspect.signature(self._model.forward).parameters
+        pictures: LRUCache[str, Any] = LRUCache(_DECODED_PIXELS, lambda each: each.width * each.height)
+        self._picture = cached(pictures, lambda hashed: hashed.digest, condition=threading.Condition())(
+            lambda hashed: open_image(hashed.image)
+        )
+
+    def prepare(self, image: ImageRef) -> None:
+        """Decodes an image. Any thread may call it. The processor's resizing needs the prompt too."""
+        self._picture(HashedImage(image_digest(image), image))
 
     def prompt_ids(self, text: str, images: Sequence[HashedImage]) -> list[int]:
         return list(self._processed(text, images)["input_ids"][0].tolist())
@@ -61,7 +72,7 @@ class OwnInputs:
         family = self._family
         assert isinstance(family, GeneralVlm)
         key = (text, *(hashed.digest for hashed in images))
-        return dict(self._kept(key, lambda: family.process(text, [open_image(h.image) for h in images])))
+        return dict(self._kept(key, lambda: family.process(text, list(map(self._picture, images)))))
 
     def _with_features(self, inputs: Inputs, images: Sequence[HashedImage]) -> Inputs:
         """All of a prompt's images are encoded together: some models tile one alone and several whole."""

@@ -24,7 +24,7 @@ class RemoteAgent(Protocol):
 
 def device_of(agent: Agent) -> str:
     """Agents on one device take turns. That covers those that share a base, which is on one device."""
-    return str(getattr(agent, "device", "cpu"))
+    return str(getattr(agent, "device", "cpu")).removesuffix(":0")
 
 
 def respond_in_turn(agent: Agent, calls: Sequence[Call]) -> Results:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
@@ -15,6 +15,7 @@ from immo.runtime.failures import OutOfTime, UnrepeatableTimeout
 from immo.runtime.job import Job, Members
 from immo.runtime.loop import SocietyLoop
 from immo.runtime.play import Play, Waiting
+from immo.runtime.preparing import ImagePreparer
 from immo.runtime.society import Society
 from immo.utils.background import in_thread
 from immo.utils.errors import UserError
@@ -36,6 +37,8 @@ class Runtime:
     def __init__(self, members: Members, reproducible: bool = False) -> None:
         self.members, self._reproducible = members, reproducible
         self._loop = SocietyLoop()
+        self._images = ImagePreparer()
+        self._upcoming: deque[Job] = deque()
         self._plays: set[Play] = set()
         self._waiting: list[Waiting] = []
         self._ended: list[Play] = []
@@ -55,8 +58,12 @@ class Runtime:
         queue = iter(jobs)
         with self:
             while True:
-                for job in itertools.islice(queue, width and width - self.live):
-                    self.submit(job)
+                # One more `width` of jobs is held back, so that their images can be decoded early.
+                self._upcoming += itertools.islice(
+                    queue, width and 2 * width - self.live - len(self._upcoming)
+                )
+                while self._upcoming and not (width and self.live >= width):
+                    self.submit(self._upcoming.popleft())
                 if not self.live:
                     return
                 yield from self.step()
@@ -92,6 +99,7 @@ class Runtime:
             task.cancel()
         self._loop.run_until()
         self._loop.close()
+        self._images.close()
 
     def _can_go_on(self) -> bool:
         if self._reproducible and any(clock.awaits_timer_or_thread for clock in self._loop.ticking):
@@ -108,6 +116,7 @@ class Runtime:
                 by_member[waiting.call.member].append(waiting)
         # All are loaded before any starts: loading changes torch's global state.
         batches = [(self.members[name], by_member[name]) for name in sorted(by_member)]
+        self._prepare_images(by_member)
         answers = self._overlapped([(m, batch) for m, batch in batches if not isinstance(m, Society)], tools)
         for waiting, result in scripted.items():
             waiting.play.deliver(waiting, result, replayed=True)
@@ -118,6 +127,12 @@ class Runtime:
                 elif waiting in answers:
                     waiting.play.deliver(waiting, answers[waiting])
 
+    def _prepare_images(self, batches: Mapping[str, Sequence[Waiting]]) -> None:
+        for name, batch in batches.items():
+            if images := [image for waiting in batch for image in waiting.call.images]:
+                upcoming = [image for job in self._upcoming for image in job.problem.images]
+                self._images.start(self.members[name], images + upcoming)
+
     def _overlapped(self, batches: Sequence[_Batch], tools: Sequence[Waiting]) -> _Answers:
         """One device works in this thread, where Ctrl-C reaches it. The rest work beside it."""
         by_device: dict[str, list[_Batch]] = defaultdict(list)
@@ -125,8 +140,8 @@ class Runtime:
         with ExitStack() as on_exit:
             for agent, batch in batches:
                 if isinstance(agent, RemoteAgent):
-                    started[future := agent.submit([waiting.call for waiting in batch])] = batch
-                    on_exit.callback(future.cancel)
+                    started[remote := agent.submit([waiting.call for waiting in batch])] = batch
+                    on_exit.callback(remote.cancel)
                 else:
                     by_device[device_of(agent)].append((agent, batch))
             for waiting in tools:

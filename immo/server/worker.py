@@ -19,6 +19,7 @@ from immo.runtime import Job, Society
 from immo.runtime.devices import RemoteAgent, Results, device_of, respond_in_turn
 from immo.runtime.loop import SocietyLoop
 from immo.runtime.play import Play, Waiting
+from immo.runtime.preparing import ImagePreparer
 from immo.utils.background import in_thread
 from immo.utils.errors import UserError
 from immo.utils.terminal import say
@@ -73,6 +74,7 @@ class Worker:
     def __init__(self, ensemble: Ensemble) -> None:
         self._ensemble = ensemble
         self._loop = SocietyLoop()
+        self._images = ImagePreparer()
         self._plays: dict[Ticket, Play] = {}
         self._tickets: dict[Play, Ticket] = {}
         self._queued: list[Waiting] = []
@@ -109,6 +111,7 @@ class Worker:
             task.cancel()
         self._loop.run_until()
         self._loop.close()
+        self._images.close()
 
     def _admit(self, ticket: Ticket) -> None:
         job = replace(ticket.job, on_turn=ticket.tell)
@@ -146,7 +149,7 @@ class Worker:
                 self._start_batch(agent, name)
 
     def _start(self, waiting: Waiting) -> bool:
-        """Starts a call that needs no device."""
+        """Starts a call that needs no device, or the decoding that must come before it gets one."""
         member = self._ensemble.agents.get(waiting.call.member)
         if tool := waiting.tool:
             self._deliver_when_done(in_thread(lambda: [tool()]), [waiting])
@@ -155,6 +158,8 @@ class Worker:
         elif isinstance(member, RemoteAgent):
             self._deliver_when_done(future := member.submit([waiting.call]), [waiting])
             waiting.reply.add_done_callback(lambda _: future.cancel())
+        elif decoding := self._images.start(member, waiting.call.images):
+            decoding[0].add_done_callback(lambda _: self._soon(self._called, waiting))
         else:
             return False
         return True

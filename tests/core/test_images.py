@@ -92,3 +92,10 @@ def test_an_embedded_image_is_kept_once(tmp_path):
     path = image_on_disk(image, tmp_path)
     assert (path.suffix, path.read_bytes()) == (".png", image.read())
     assert image_on_disk(ImageRef(str(path)), tmp_path / "other") == image_on_disk(image, tmp_path) == path
+
+
+@pytest.mark.parametrize("size", [(1, 1001), (2002, 2)])
+def test_a_sliver_is_refused_by_its_header(size):
+    with pytest.raises(UserError, match="1,000 times the other"):
+        check_image(saved(Image.new("1", size)))
+    assert open_image(saved(Image.new("1", (1, 1000)))).height == 1000

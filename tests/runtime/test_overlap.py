@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import pytest
 
 from immo.agents.scripted import ScriptedAgent
-from immo.core.episode import Problem
+from immo.core.episode import ImageRef, Problem
 from immo.runtime import Job, Runtime, Society
 from tests.scripting import play, shown
 
@@ -143,3 +143,15 @@ def test_a_timeout_does_not_wait_for_a_remote_member():
     remote = Remote()
     assert play(society, Problem("?"), {"reasoner": remote}).answer == "gave up"
     assert remote.futures[0].cancelled()
+
+
+def test_the_next_problems_images_are_decoded_while_a_member_works():
+    decoded = {name: threading.Event() for name in "ab"}
+    observer = On("cpu", lambda: decoded["b"].wait(PATIENCE) or pytest.fail("It was not decoded early."))
+    observer.prepare_image = lambda image: decoded[image.source].set()
+
+    async def look(problem, observer):
+        return await observer("Look.", image=problem.image)
+
+    jobs = [Job(Society(look), Problem("?", image=ImageRef(name)), name) for name in decoded]
+    assert [episode.answer for episode in Runtime({"observer": observer}).run(jobs, width=1)] == ["Look."] * 2

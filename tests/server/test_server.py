@@ -1,8 +1,4 @@
-import base64
-import io
 import json
-import threading
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -13,85 +9,13 @@ import pytest
 from PIL import Image
 
 from immo.agents.endpoint.agent import EndpointAgent
-from immo.agents.scripted import ScriptedAgent
-from immo.config.loading import validate
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Message, Reply
 from immo.core.images import image_from, open_image
-from immo.ensemble import Ensemble, Setup, open_ensemble
-from immo.runtime import Society
-from immo.server.app import Limits
-from immo.server.listening import build_server, listen, url_of
+from immo.ensemble import open_ensemble
+from immo.server.listening import listen, url_of
 from immo.utils.errors import UserError
-
-
-def picture(colour=(255, 0, 0), kind="png", size=(4, 4), mode="RGB"):
-    file = io.BytesIO()
-    Image.new(mode, size, colour).save(file, kind)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def user(text, *images):
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in images]
-    return {"role": "user", "content": [{"type": "text", "text": text}, *parts]}
-
-
-def chat(client, *messages, **fields):
-    return client.chat.completions.create(model="immo", messages=messages or [user("Hello")], **fields)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-class Gated(ScriptedAgent):
-    """Repeats its prompt, but only while the gate is open."""
-
-    def __init__(self):
-        super().__init__(lambda call: call.messages[-1].text)
-        self.entered, self.gate = threading.Event(), threading.Event()
-        self.gate.set()
-
-    def respond(self, calls):
-        self.entered.set()
-        assert self.gate.wait(60)
-        return [Reply(r.text, prompt_tokens=7, reply_tokens=2) for r in super().respond(calls)]
-
-
-class Served:
-    def __init__(self, stack):
-        self.stack, self.problems, self.reasoner = stack, [], Gated()
-        self.observer = ScriptedAgent(lambda call: f"red {open_image(call.image).getpixel((0, 0))[0]}")
-
-    def start(self, function=None, *, ensemble=None, key=None, max_queue=128, max_body_bytes=2**20, width=32):
-        async def look_then_say(problem, reasoner, observer):
-            self.problems.append(problem)
-            seen = await observer("Look.", image=problem.image) if problem.image else "nothing"
-            return await reasoner(f"{problem.question}: {seen}")
-
-        agents = {"reasoner": self.reasoner, "observer": self.observer}
-        society = ensemble.society() if ensemble else Society(function or look_then_say)
-        ensemble = ensemble or Ensemble(Setup(validate({"eval": {"width": width}})), agents=agents)
-        self.limits = Limits(max_queue, max_body_bytes, key)
-        listener = self.stack.enter_context(listen("127.0.0.1", 0))
-        server = build_server(ensemble, society, "immo", self.limits)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        self.url = url_of(listener)
-        thread.start()
-        self.stack.callback(thread.join)
-        self.stack.callback(setattr, server, "should_exit", True)
-        self.stack.callback(self.reasoner.gate.set)
-        client = openai.OpenAI(base_url=self.url, api_key=key or "none", max_retries=0, timeout=60)
-        return self.stack.enter_context(client)
-
-
-@pytest.fixture
-def served():
-    with ExitStack() as stack:
-        yield Served(stack)
+from tests.server.helpers import Served, chat, eventually, picture, user
 
 
 @pytest.fixture(scope="module")
@@ -285,6 +209,8 @@ def test_no_path_or_address_in_a_request_is_read(shared, tmp_path):
         ([user("Look", picture(size=(90, 90))[:-120])], {}, "damaged"),
         ([user("Look", picture(kind="tiff"))], {}, "none of PNG"),
         ([user("Look", picture(0, size=(8000, 8000), mode="1"))], {}, "Scale it down"),
+        ([user("Look", picture(0, size=(1, 200_000), mode="1"))], {}, "200 times the other"),
+        ([user("Look", picture(kind="jpeg", size=(900, 900))[:-4000])], {}, "damaged"),
         ([user("Look", *[picture()] * 17)], {}, "17 images, over the limit"),
         ([user(" ", picture())], {}, "question as text"),
         ([{"role": "assistant", "content": "Hi"}], {}, "must be the user's"),

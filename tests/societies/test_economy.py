@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from immo.agents.scripted import ScriptedAgent
 from immo.core.episode import ImageRef, Problem
-from immo.runtime import Society
+from immo.runtime import EpisodeLimits, Job, Society
 from immo.societies.economy import economy
 from immo.societies.market.deals import ENVIRONMENT, earnings
 from immo.societies.market.ledger import Ledger
@@ -97,6 +98,12 @@ def test_the_rich_spawn_from_their_own_purse_after_rent():
     [(day, _)] = town.days(questions(1))
     assert town.ledger.balances == {ENVIRONMENT: -36, "reasoner#1": 14, "observer#2": 12, "reasoner#3": 10}
     assert day["buyers"] == {"reasoner": {"traders": 2, "coins": 24}}
+
+
+def test_a_town_plays_within_the_limits_that_it_is_given():
+    limited = partial(Job, limits=EpisodeLimits(max_calls=1))
+    [(_, [episode])] = Town(traders(), Society(economy, QUICK), Rules(), True, 0, limited).days(questions(1))
+    assert episode.error.startswith("TooManyCalls")
 
 
 def test_the_last_of_a_side_is_never_evicted():

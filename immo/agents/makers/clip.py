@@ -16,6 +16,7 @@ class Clip(Maker):
     def __init__(self, name: str, member: MemberSettings, seed: int) -> None:
         read_settings(Settings, name, member)
         self.model = load_pretrained(AutoModel, member)
+        self.device = self.model.device
         if not isinstance(self.model, CLIPModel):
             raise UserError(f"{member.model} is not a CLIP model. Try openai/clip-vit-base-patch32.")
         try:

@@ -30,6 +30,7 @@ class Designer(Maker):
         self.settings, self.seed = read_settings(DesignerSettings, name, member), seed
         self.trimesh = import_extra("trimesh", "sculpt")
         self.pipeline = load_pretrained(import_extra("diffusers", "sculpt").ShapEPipeline, member)
+        self.device = self.pipeline.device
         self.pipeline.set_progress_bar_config(disable=True)
 
     def make(self, call: Call) -> Sculpture:

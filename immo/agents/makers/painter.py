@@ -15,6 +15,7 @@ from immo.config.members import MemberSettings
 from immo.core.episode import Call, ImageRef
 from immo.core.images import open_image
 from immo.core.works import Painting
+from immo.models.devices import choose_device
 from immo.utils.errors import UserError, import_extra
 
 
@@ -33,6 +34,7 @@ Generate = Callable[[str], Image.Image]
 class Painter(Maker):
     def __init__(self, name: str, member: MemberSettings, seed: int) -> None:
         self.settings = read_settings(PainterSettings, name, member)
+        self.device = member.endpoint.url if member.endpoint else str(choose_device(member.device))
         self.generate = (
             _endpoint_generator(str(member.model), member.endpoint, self.settings)
             if member.endpoint
