@@ -1,7 +1,6 @@
 """One stage's hold on a run folder: its lock, its settings, and the rule for resuming."""
 
 import json
-import shutil
 import signal
 import sys
 import threading
@@ -16,14 +15,15 @@ from immo.config.schema import Config
 from immo.config.sizes import auto_keys, values_at
 from immo.ensemble import Ensemble, open_ensemble
 from immo.ensemble.casting import members_of
-from immo.ensemble.identity import differences, member_identity, model_differences
-from immo.ensemble.setup import Setup, same_base
-from immo.runs.folder import Run, exclusive
+from immo.ensemble.identity import differences, member_identity
+from immo.ensemble.trust import remember, remembered, risks
+from immo.runs.folder import Run
 from immo.tasks import Task
 from immo.tasks.loading import built_in_name
+from immo.training.start import holding, inherit, listed, warmed_weights
 from immo.utils import processes
 from immo.utils.errors import UserError
-from immo.utils.files import Record, files_digest, write_atomically
+from immo.utils.files import Record, files_digest
 from immo.utils.seeding import derive_seed
 from immo.utils.terminal import say
 
@@ -76,14 +76,16 @@ class Stage:
         if self._has_progress() and (changed := differences(before, settings)):
             raise UserError(
                 f"{self.name} in {self.run.path} began with other settings:"
-                + _listed(changed, before, settings)
+                + listed(changed, before, settings)
                 + f"\nRestore them to resume, or start anew with --out NEW --from {self.run.path}."
             )
         if limit := getattr(self.config, self.name).limit:
             say(f"{self.name}: a sample of at most {limit} ({self.name}.limit)")
         processes.gather(None)
         if processes.is_main_process():
+            own = remembered(self.run) | (risks(self.config.model_dump()) - self.ensemble.setup.foreign)
             self.run.save_config(self._config_to_store(task))
+            remember(self.run, own)
             self.run.update_stage(
                 self.name,
                 settings=settings,
@@ -224,69 +226,16 @@ class Request:
 def open_stage(name: Name, request: Request) -> Iterator[Stage]:
     run, ensemble = Run(request.out), request.ensemble()
     ensemble.society()
-    with exclusive(run.path):
+    with holding(run, name):
         if request.source and name != "prep":
-            _inherit(run, Run.open(request.source), name)
+            inherit(run, Run.open(request.source), name, ensemble.setup)
         if name == "ppo" and ensemble.config.ppo.start == "sft":
-            ensemble.setup = replace(ensemble.setup, weights=_warmed_weights(run, ensemble.setup))
+            ensemble.setup = replace(ensemble.setup, weights=warmed_weights(run, ensemble.setup))
         ensemble.reproducible = True
         stage = Stage(name, run, ensemble)
         stage.fit()
         with _catching_signals(stage):
             yield stage
-
-
-def _listed(changed: Sequence[str], then: Values, now: Values) -> str:
-    lines = [f"\n  {key}: was {then.get(key)!r}, is {now.get(key)!r}" for key in changed]
-    if any(key.endswith(".revision") and then.get(key) for key in changed):
-        lines.append("\nFor the old revision, set `model` to its folder: `hf download --revision`.")
-    return "".join(lines)
-
-
-def _warmed_weights(run: Run, setup: Setup) -> dict[str, Path]:
-    config = setup.config
-    if not run.stage("sft").get("finished"):
-        raise UserError(
-            f"{run.path} has no finished SFT to start from. Run `immo sft` (make sft) first, "
-            "name another run with --from, or --set ppo.start=base."
-        )
-    weights = {name: path for name, path in run.weights("sft").items() if name in config.members}
-    for name in weights:
-        warmed, wanted = run.config.members[name], config.members[name]
-        reseeded = (
-            wanted.lora and wanted.build and wanted.build.seed is None and run.config.seed != config.seed
-        )
-        same, details = same_base(warmed, wanted), ""
-        # Without an adapter, SFT's folder is the whole model, and its origin may since have gone.
-        if warmed.model and wanted.model and wanted.is_local and (wanted.lora or not same):
-            then = {f"members.{name}.model": warmed.model} | run.stage("sft")["settings"]
-            now = flatten(member_identity(setup, name), f"members.{name}.")
-            details = _listed(model_differences(then, now, name), then, now)
-            same = not details
-        if reseeded or not same or warmed.lora != wanted.lora:
-            raise UserError(
-                f"members.{name} is not the model and adapter that SFT warmed. Use that run's config."
-                + details
-            )
-    return weights
-
-
-def _inherit(run: Run, source: Run, name: Name) -> None:
-    """Copy the stage before this one, so that the new run stands alone."""
-    earlier = "prep" if name == "sft" else "sft"
-    if not source.stage(earlier).get("finished"):
-        raise UserError(f"--from {source.path} has no finished {earlier}. Finish it there first.")
-    if processes.is_main_process() and not run.stage(earlier):
-        for item in ("dialogues.jsonl", "lessons.jsonl", "images") if earlier == "prep" else ("sft",):
-            if (source.path / item).is_dir():
-                shutil.copytree(source.path / item, run.path / item, dirs_exist_ok=True)
-            elif (source.path / item).exists():
-                write_atomically(run.path / item, (source.path / item).read_bytes())
-        run.save_config(source.config)
-        run.update_stage(earlier, **source.stage(earlier), source=str(source.path.absolute()))
-    processes.gather(None)
-    if run.stage(earlier).get("source") != str(source.path.absolute()) and not run.path.samefile(source.path):
-        raise UserError(f"{run.path} already has another {earlier}. Drop --from, or choose a new --out.")
 
 
 def _located(task: str) -> str:
