@@ -9,12 +9,18 @@ import pytest
 import torch
 
 from immo.runs.folder import Run
+from immo.runs.samples import read_samples
 from immo.training import pipeline
 from tests import tiny
 from tests.training.runs import QUICK, last_checkpoint, request
 
 # Problems with and without an image give the ranks uneven turns, and a last batch of one leaves a rank idle.
 SETTINGS = ["ppo.epoch_size=7", "ppo.learning_rate=1e-4"]
+METHODS = {
+    "gae": "ppo.advantage=gae",
+    "branch": "ppo.advantage=branch",
+    "dapo": "ppo={advantage: group, loss_type: dapo, scale_rewards: batch, max_resample_times: 1}",
+}
 PROGRAM = """
 import json, sys
 from pathlib import Path
@@ -22,9 +28,8 @@ from immo.training import pipeline
 from immo.training.stage import Request
 root, warmed, settings = Path(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
 pipeline.sft(Request(root / "sft", "tiny", overrides=settings))
-for advantage in ("gae", "branch"):
-    overrides = [*settings, f"ppo.advantage={advantage}"]
-    pipeline.ppo(Request(root / advantage, "tiny", warmed, overrides=overrides))
+for name, method in json.loads(sys.argv[4]).items():
+    pipeline.ppo(Request(root / name, "tiny", warmed, overrides=[*settings, method]))
 """
 
 
@@ -58,15 +63,19 @@ def test_two_ranks_train_as_one_does(warmed, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     arguments = [tmp_path / "program.py", tmp_path / "two", warmed, json.dumps([*QUICK, *settings])]
     done = subprocess.run(
-        [*launcher, "--nproc-per-node", "2", *arguments], capture_output=True, text=True, timeout=600
+        [*launcher, "--nproc-per-node", "2", *arguments, json.dumps(METHODS)],
+        capture_output=True,
+        text=True,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr
 
     assert (tmp_path / "two/sft/dialogues.jsonl").read_bytes() == (warmed / "dialogues.jsonl").read_bytes()
     assert_close_runs(tmp_path / "two/sft", warmed, "sft")
-    for advantage in ("gae", "branch"):
-        pipeline.ppo(request(tmp_path / advantage, *settings, f"ppo.advantage={advantage}", source=warmed))
-        assert_close_runs(tmp_path / "two" / advantage, tmp_path / advantage, "ppo")
+    for name, method in METHODS.items():
+        pipeline.ppo(request(tmp_path / name, *settings, method, source=warmed))
+        assert_close_runs(tmp_path / "two" / name, tmp_path / name, "ppo")
+        assert read_samples(tmp_path / "two" / name) == read_samples(tmp_path / name) != []
 
 
 def test_a_world_size_without_a_group_is_refused(tmp_path):
