@@ -35,7 +35,7 @@ def predict(ensemble: Ensemble, task: Task, out: Path) -> list[Record]:
     society = ensemble.society()
     work = EvalFolder(eval_folder(ensemble, task, society, parent=out.parent, prefix=f".{out.name}."))
     announce(ensemble, society, task)
-    result = evaluate(ensemble, task, society=society, folder=work.path)
+    result = evaluate(ensemble, task, society=society, folder=work.path, with_rewards=False)
     if not processes.is_main_process():
         return []
     voted = ensemble.config.eval.samples > 1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from immo.config.training import PpoSettings
 from immo.ensemble import Ensemble
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.naming import eval_settings
@@ -82,7 +83,7 @@ def _training(run: Run, ensemble: Ensemble, name: str, teachers: Sequence[str]) 
     if ensemble.setup.stage == "ppo" and name in run.stage("ppo").get("members", ()):
         yield (
             f"- PPO on {_code(public_name(config.ppo.task))}, in turn with the other trained members, with "
-            f"the reward {_code(public_name(config.ppo.reward))} and `{config.ppo.advantage}` advantages."
+            f"the reward {_rewards(config.ppo)} and `{config.ppo.advantage}` advantages."
         )
         if run.stage("ppo").get("summary", {}).get("kept_start"):
             yield "- No epoch of PPO beat its start on validation, so these are the starting weights."
@@ -116,3 +117,10 @@ def public_name(name: str) -> str:
 
 def _code(text: str) -> str:
     return f"`{' '.join(re.sub('[`|]', ' ', text).split())}`"
+
+
+def _rewards(settings: PpoSettings) -> str:
+    return " + ".join(
+        ("" if weight == 1 else f"{weight:g} x ") + _code(public_name(spec))
+        for spec, weight in settings.reward_weights.items()
+    )

@@ -3,7 +3,6 @@
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -26,10 +25,10 @@ from immo.training.monitoring import (
     why_no_update,
 )
 from immo.training.objective import adapted_kl_coef
+from immo.training.resampling import resampled
 from immo.training.rollouts import (
     Group,
     Trajectory,
-    differing,
     find_speakers,
     lowest_reward,
     rewarded,
@@ -253,7 +252,14 @@ class _Trainer:
         if is_sampled(at.step + 1):
             records = sample_records(groups, trajectories, self._stage.run.path)
             self.log.log_samples(member, at.epoch, at.step + 1, records)
-        trajectories = self._resampled(member, trajectories, len(examples), problems, seed, costs)
+
+        def play_others(batch: list[tuple[int, Example]], seed: int) -> list[Trajectory]:
+            others, fresh = self._play(member, batch, seed)
+            costs.update(rollout_costs(others, self._stage.ensemble.setup), resampled_groups=len(batch))
+            return fresh
+
+        times = settings.max_resample_times
+        trajectories = resampled(trajectories, len(examples), problems, play_others, times, seed)
         kl_coef = at.kl_coef[member]
         learnt = update(
             self._learners[member],
@@ -296,27 +302,3 @@ class _Trainer:
         trajectories = trajectories_of(groups, member, self._settings.question_cost, lowest)
         self.at.lowest_reward[member] = lowest_reward(trajectories, lowest)
         return groups, trajectories
-
-    def _resampled(
-        self,
-        member: str,
-        trajectories: list[Trajectory],
-        size: int,
-        problems: Sequence[Example],
-        seed: int,
-        costs: Counter[str],
-    ) -> list[Trajectory]:
-        """DAPO's dynamic sampling: a problem whose rollouts all earned the same gives its slot to another."""
-        for attempt in range(self._settings.max_resample_times):
-            mine = [slot for (slot, _), differ in differing(trajectories).items() if differ]
-            kept = {slot for share in processes.gather(mine) for slot in share}
-            free = [slot for slot in range(size) if slot not in kept]
-            costs.update(resampled_groups=len(free))
-            if not free:
-                break
-            again = derive_seed(seed, "resample", attempt)
-            drawn = random.Random(again).sample(problems, len(free))
-            groups, fresh = self._play(member, list(zip(free, drawn, strict=True)), again)
-            costs.update(rollout_costs(groups, self._stage.ensemble.setup))
-            trajectories = [trajectory for trajectory in trajectories if trajectory.slot in kept] + fresh
-        return trajectories

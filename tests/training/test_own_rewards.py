@@ -73,6 +73,8 @@ def test_named_rewards_of_columns_train_without_answers_and_eval_reports_them(tm
             "boxes": "reward" in thing,
         }
         assert thing.get("reward") == (0.5 if thing["text"] == "box" else None)
+    assert cli("export", tmp_path).code == 0
+    assert "wanted` + 0.5 x `" in (tmp_path / "export/reasoner/README.md").read_text()
 
 
 def test_rewards_in_a_file_read_a_json_files_numbers(tmp_path, cli):
