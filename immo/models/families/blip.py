@@ -41,6 +41,16 @@ class Blip2Opt(_Blip):
     def language_model(self) -> Any:
         return self.model.language_model
 
+    @cached_property
+    def end_id(self) -> int:
+        """With OPT, BLIP-2 was trained to end on a newline, which its config names."""
+        return int(self.text_config.eos_token_id)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        # Adapters from immo 0.1.0 were taught the tokenizer's end token.
+        return super().end_ids | {self.tokenizer.eos_token_id}
+
     @property
     def caption_prompt(self) -> str | None:
         # Pretrained BLIP-2 captions by continuing a phrase. One built from a config has no such habit.
