@@ -1,17 +1,21 @@
 """The one decode loop."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from immo.models.batches import Batch
-from immo.models.inputs import Context, restricted_logprobs
+from immo.models.inputs import Context, common_length, to_device
 from immo.utils.errors import UserError
 
 Ids = tuple[int, ...]
+
+_DRAW_BITS = 24
 
 
 @dataclass(slots=True)
@@ -36,12 +40,19 @@ class Row:
     def restart(self) -> None:
         self.ids, self.logprobs, self.allowed = [], [], []
 
-    def draw(self) -> float:
+    def draw(self, ahead: int = 0) -> float:
         """A uniform number that depends on the row's seed and position alone."""
-        return min(random.Random(self.seed + len(self.ids)).random(), 1 - 1e-6)
+        return min(random.Random(self.seed + len(self.ids) + ahead).random(), 1 - 1e-6)
 
     def open_options(self) -> list[Ids]:
         return [option for option in dict.fromkeys(self.options) if list(option[: len(self.ids)]) == self.ids]
+
+    def steps_left(self) -> int:
+        """At most. Among options, the model is needed only until they part."""
+        if not self.options:
+            return max(self.max_tokens - len(self.ids), 1)
+        shared = map(common_length, pairwise(sorted(self.open_options())))
+        return max(shared, default=len(self.ids)) - len(self.ids) + 1
 
     def next_allowed(self) -> Ids:
         return tuple(sorted({option[len(self.ids)] for option in self.open_options()}))
@@ -53,8 +64,8 @@ class Row:
             self.done = len(self.ids) >= self.max_tokens or self.is_complete(self.ids)
             return
         self.allowed.append(allowed)
-        first, *others = self.open_options()
-        if not others:  # The rest is certain, and needs no model.
+        first, *others = sorted(self.open_options(), key=len)
+        if not others or len(first) == len(self.ids):  # The rest is certain, and needs no model.
             rest = first[len(self.ids) :]
             self.ids += rest
             self.logprobs += [0.0] * len(rest)
@@ -74,34 +85,94 @@ def decode(batch: Batch, rows: Sequence[Row], batch_size: int) -> None:
             live += joining
             room = max(row.max_tokens - len(row.ids) for row in live)
             logits.append(batch.admit([row.context for row in joining], room))
-        _sample(live, torch.cat(logits) if len(logits) > 1 else logits[0])
+        logits_BV = torch.cat(logits) if len(logits) > 1 else logits[0]
+        _advance(batch, live, logits_BV)
         if any(row.done for row in live):
             order = _fill_gaps([not row.done for row in live])
-            batch.keep(order)
+            batch.keep(order, [row.ids for row in live])
             live = [live[index] for index in order]
-        logits = [batch.step([row.ids[-1] for row in live])] if live else []
+        logits = [batch.step(to_device([row.ids[-1] for row in live], logits_BV.device))] if live else []
 
 
-def _sample(rows: Sequence[Row], logits_BV: Tensor) -> None:
-    allowed = [row.next_allowed() if row.options else () for row in rows]
-    logprobs_BV = restricted_logprobs(logits_BV, [row.temperature for row in rows], allowed)
-    tokens = logprobs_BV.argmax(-1).tolist()
-    if sampled := [index for index, row in enumerate(rows) if row.temperature]:
-        cumulative_HV = logprobs_BV[sampled].exp().cumsum(-1)
-        draws_H1 = torch.tensor([[rows[index].draw()] for index in sampled], device=logits_BV.device)
-        drawn_H1 = torch.searchsorted(cumulative_HV, draws_H1 * cumulative_HV[:, -1:], right=True)
-        for index, token in zip(sampled, drawn_H1[:, 0].tolist(), strict=True):
-            tokens[index] = min(token, logits_BV.shape[1] - 1)
-    tokens = [
-        row.forced[len(row.ids)] if row.forced else token for row, token in zip(rows, tokens, strict=True)
-    ]
-    chosen_B = logprobs_BV[list(range(len(rows))), tokens]
-    if chosen_B.isnan().any():
-        raise UserError(
-            "A model's logits are NaN. Use float32 or bfloat16, or train with a lower learning rate."
-        )
-    for row, token, logprob, options in zip(rows, tokens, chosen_B.tolist(), allowed, strict=True):
-        row.append(token, logprob, options)
+def _advance(batch: Batch, rows: Sequence[Row], logits_BV: Tensor) -> None:
+    """Pick tokens for some steps, and read them back at once. Those after a row's end are dropped."""
+    steps = batch.steps_per_read
+    if steps > 1:
+        steps = min(steps, max(row.steps_left() for row in rows))
+    picker = _Picker(rows, steps, logits_BV.device)
+    picks = [picker.pick(0, logits_BV)]
+    for step in range(1, steps):
+        picks.append(picker.pick(step, batch.step(picks[-1][0])))
+    read = torch.stack(
+        [torch.stack([tokens_B.float(), logprobs_B]) for tokens_B, logprobs_B in picks]
+    ).tolist()
+    for tokens, logprobs in read:
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            if row.done:
+                continue
+            if math.isnan(logprob):
+                raise UserError(
+                    "A model's logits are NaN. Use float32 or bfloat16, or train with a lower learning rate."
+                )
+            row.append(int(token), logprob, row.next_allowed() if row.options else ())
+
+
+class _Picker:
+    """Picks the rows' next tokens on the device, from the distribution of `restricted_logprobs`."""
+
+    def __init__(self, rows: Sequence[Row], steps: int, device: torch.device) -> None:
+        self._rows = rows
+        self._temperatures_B1 = self._options_BOS = self._forced_BS = None
+        self._samples = any(row.temperature for row in rows)
+
+        def upcoming(row: Row, ids: Ids) -> list[int]:
+            return [*ids[len(row.ids) :], *[0] * steps][:steps] if ids else [-1] * steps
+
+        if any(row.temperature not in (0.0, 1.0) for row in rows):
+            self._temperatures_B1 = to_device([[row.temperature or 1.0] for row in rows], device)
+        if any(row.forced for row in rows):
+            self._forced_BS = to_device([upcoming(row, row.forced) for row in rows], device)
+        if any(row.options for row in rows):
+            options = [[upcoming(row, ids) for ids in row.open_options() or [()]] for row in rows]
+            most = max(map(len, options))
+            self._options_BOS = to_device([own + own[:1] * (most - len(own)) for own in options], device)
+            self._open_BO = torch.ones(len(rows), most, dtype=torch.bool, device=device)
+
+    def pick(self, step: int, logits_BV: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens, and their log-probabilities."""
+        if self._temperatures_B1 is not None:
+            logits_BV = logits_BV / self._temperatures_B1
+        if self._options_BOS is not None:
+            logits_BV = _restricted(logits_BV, self._options_BOS[:, :, step], self._open_BO)
+        logprobs_BV = logits_BV.log_softmax(-1)
+        tokens_B = logprobs_BV.argmax(-1)
+        if self._samples:
+            draws = [int(row.draw(step) * 2**_DRAW_BITS) if row.temperature else -1 for row in self._rows]
+            draws_B = to_device(draws, logits_BV.device)
+            tokens_B = torch.where(draws_B < 0, tokens_B, _drawn(logprobs_BV, draws_B))
+        if self._forced_BS is not None:
+            tokens_B = torch.where(self._forced_BS[:, step] < 0, tokens_B, self._forced_BS[:, step])
+        if self._options_BOS is not None:
+            self._open_BO &= self._options_BOS[:, :, step] == tokens_B[:, None]
+        return tokens_B, logprobs_BV.gather(1, tokens_B[:, None])[:, 0]
+
+
+def _restricted(logits_BV: Tensor, next_BO: Tensor, open_BO: Tensor) -> Tensor:
+    """next_BO: each option's next token, or -1 in a row that is free."""
+    rows, size = logits_BV.shape
+    is_free_B1 = next_BO[:, :1] < 0
+    banned_BV = torch.ones(rows, size + 1, dtype=torch.bool, device=logits_BV.device)
+    banned_BV.scatter_(1, next_BO.masked_fill(is_free_B1 | ~open_BO, size), False)
+    return logits_BV.masked_fill(banned_BV[:, :size] & ~is_free_B1, -torch.inf)
+
+
+def _drawn(logprobs_BV: Tensor, draws_B: Tensor) -> Tensor:
+    """In whole numbers, whose sums do not depend on the order in which a GPU adds them."""
+    cumulative_BV = logprobs_BV.exp().mul_(2.0 ** (62 - _DRAW_BITS)).long().cumsum_(-1)
+    thresholds_B1 = cumulative_BV[:, -1:] * draws_B[:, None] // 2**_DRAW_BITS
+    return torch.searchsorted(cumulative_BV, thresholds_B1, right=True)[:, 0].clamp(
+        max=logprobs_BV.shape[1] - 1
+    )
 
 
 def _fill_gaps(stays: Sequence[bool]) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,11 +35,17 @@ def common_length(keys: Sequence[tuple[int, ...]]) -> int:
     return len(os.path.commonprefix(keys))  # noqa: RUF071
 
 
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """From pinned memory: a plain copy to a GPU waits for all the work that is queued there."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def padded(rows: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
     """Right-padded ids, and a mask that comes from the lengths: the pad token may be the end token."""
     width = max(map(len, rows))
-    ids_BT = torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], device=device)
-    lengths_B1 = torch.tensor([[len(row)] for row in rows], device=device)
+    ids_BT = to_device([[*row, *[0] * (width - len(row))] for row in rows], device)
+    lengths_B1 = to_device([[len(row)] for row in rows], device)
     return ids_BT, torch.arange(width, device=device) < lengths_B1
 
 
@@ -47,7 +54,7 @@ def restricted_logprobs(
 ) -> Tensor:
     """The distribution that is sampled from, and therefore the one that is scored. Greedy counts as 1."""
     if any(temperature not in (0.0, 1.0) for temperature in temperatures):
-        logits_NV = logits_NV / torch.tensor([[t or 1.0] for t in temperatures], device=logits_NV.device)
+        logits_NV = logits_NV / to_device([[t or 1.0] for t in temperatures], logits_NV.device)
     pairs = [(row, token) for row, tokens in enumerate(allowed) for token in tokens]
     if pairs:
         rows, tokens = map(list, zip(*pairs, strict=True))

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from immo.models.base import Base
-from immo.models.inputs import Context, common_length, padded
+from immo.models.inputs import Context, common_length, padded, to_device
 from immo.models.prefixes import PrefixCache
 
 _SHORTEST_SHARED_PREFIX = 8
@@ -60,7 +60,7 @@ class _States:
         live, device = self.all_LBHTD[:, : len(self.starts)], self.all_LBHTD.device
         layers = [_ReservedLayer(live[i], live[i + 1], self.cursor) for i in range(0, len(live), 2)]
         self.cursor += tokens
-        starts_B1 = torch.tensor(self.starts, device=device)[:, None]
+        starts_B1 = to_device(self.starts, device)[:, None]
         positions_BT = torch.arange(self.cursor, device=device) - starts_B1
         return {
             "cache": Cache(layers=layers),
@@ -77,6 +77,7 @@ class _States:
 
 class KvBatch:
     admits_midway = True
+    steps_per_read = 1
 
     def __init__(self, base: Base, prefixes: PrefixCache) -> None:
         self._base, self._family, self._prefixes = base, base.family, prefixes
@@ -100,17 +101,17 @@ class KvBatch:
         self._keys += keys
         return torch.stack([done[key][1] for key in keys])
 
-    def keep(self, order: Sequence[int]) -> None:
+    def keep(self, order: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
         assert self._states
         for index in sorted(set(range(len(self._keys))) - set(order)):
-            self._prefixes.store(self._keys[index], self._states.row(index))
+            states = self._states.row(index)
+            self._prefixes.store((*self._keys[index], *replies[index])[: states.shape[2]], states)
         self._states.keep(order)
         self._keys = [self._keys[index] for index in order]
 
-    def step(self, tokens: Sequence[int]) -> Tensor:
+    def step(self, tokens_B: Tensor) -> Tensor:
         assert self._states
-        self._keys = [(*key, token) for key, token in zip(self._keys, tokens, strict=True)]
-        embeds_B1D = self._family.embed(torch.tensor(tokens, device=self._family.device)[:, None], ())
+        embeds_B1D = self._family.embed(tokens_B[:, None], ())
         return self._family.forward((slice(None), -1), inputs_embeds=embeds_B1D, **self._states.extend(1))[1]
 
     def _prefill(self, work: Sequence[tuple[Context, Pieces, int]]) -> list[tuple[Tensor, Tensor]]:

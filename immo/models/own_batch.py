@@ -73,6 +73,7 @@ class _Rows:
 
 class OwnBatch:
     admits_midway = False
+    steps_per_read = 1
 
     def __init__(self, base: Base) -> None:
         self._base = base
@@ -89,15 +90,14 @@ class OwnBatch:
             self._parts = [copy.deepcopy(r) if r in self._parts[:i] else r for i, r in enumerate(self._parts)]
         return torch.cat([logits[context] for context in contexts])
 
-    def keep(self, order: Sequence[int]) -> None:
+    def keep(self, order: Sequence[int], replies: Sequence[Sequence[int]]) -> None:
         if order and len(self._parts[0].ids_BT) > 1:
             self._parts[0].keep(order)
         else:
             self._parts = [self._parts[index] for index in order]
 
-    def step(self, tokens: Sequence[int]) -> Tensor:
-        tokens_B1 = torch.tensor(tokens, device=self._base.family.device)[:, None]
-        for rows, new_B1 in zip(self._parts, tokens_B1.chunk(len(self._parts)), strict=True):
+    def step(self, tokens_B: Tensor) -> Tensor:
+        for rows, new_B1 in zip(self._parts, tokens_B[:, None].chunk(len(self._parts)), strict=True):
             rows.ids_BT = torch.cat([rows.ids_BT, new_B1], 1)
         ids = self._parts[0].ids_BT[0]
         if len(ids) == self._base.family.rope_limit + 1:  # Such a row is alone, and its states are now stale.

@@ -41,6 +41,7 @@ class Renderer:
         marks = [re.escape(token) for token in added if len(token) > 1 and not token.isspace()]
         self._special = re.compile("|".join(marks) or r"(?!)")
         self.reply_ids = lru_cache(maxsize=4096)(self._reply_ids)
+        self.token_text = lru_cache(maxsize=None)(lambda token: self.text([token]))
         self._encode_piece = lru_cache(maxsize=256)(self._tokenize)
         base.family.tokenizer.encode("a")  # Clears any padding and truncation that it was saved with.
 

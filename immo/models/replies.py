@@ -94,12 +94,19 @@ class Draft:
     def _opens(self, ids: list[int]) -> bool:
         return bool(self._renderer.tags and self._renderer.spelt(ids).strip() == self._renderer.tags.opening)
 
+    def _may_stop_at(self, token: int) -> bool:
+        """Spares decoding the whole reply each time. A lone token may lose a space, or part of a letter."""
+        if not self._call.stop:
+            return False
+        text = self._renderer.token_text(token)
+        return "\ufffd" in text or any(stop[-1:] in text + " " for stop in self._call.stop)
+
     def _reply_rows(self, takes_space: bool, may_think: bool) -> list[Row]:
         call, renderer = self._call, self._renderer
         if self._free:
 
             def is_complete(ids: list[int]) -> bool:
-                stopped = bool(call.stop) and call.end_of(renderer.text(ids)) is not None
+                stopped = self._may_stop_at(ids[-1]) and call.end_of(renderer.text(ids)) is not None
                 return stopped or ids[-1] in self._family.stop_ids or (may_think and self._opens(ids))
 
             return [self._row(min(self._max_tokens, self._room), is_complete)]

@@ -3,19 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
-from immo.core.episode import Tokens, Turn
+from immo.core.episode import ImageRef, Tokens, Turn
 from immo.models.base import Base
 from immo.models.families import EncoderDecoder, Family, GeneralVlm
-from immo.models.inputs import Context, common_length, padded, restricted_logprobs
+from immo.models.features import HashedImage
+from immo.models.inputs import Context, common_length, padded, restricted_logprobs, to_device
 from immo.models.rendering import Renderer
 
 _SHORTEST_SHARED_PREFIX = 16
+_KNOWN_IMAGES = 2**14
+
+_known_images: "WeakKeyDictionary[Base, LRUCache[object, str]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +87,7 @@ def score(base: Base, renderer: Renderer, turns: Sequence[Turn]) -> Scores:
         [turn.call.temperature for turn, _, _ in steps],
         [tokens.allowed[i] if tokens.allowed else () for _, tokens, i in steps],
     )
-    replies_N1 = torch.tensor([[tokens.reply_ids[i]] for _, tokens, i in steps], device=family.device)
+    replies_N1 = to_device([[tokens.reply_ids[i]] for _, tokens, i in steps], family.device)
     entropy_N = torch.special.entr(logprobs_NV.detach().exp()).sum(-1)
     return Scores(logprobs_NV.gather(1, replies_N1)[:, 0], entropy_N, hidden_ND)
 
@@ -90,9 +97,22 @@ def _tokens(turn: Turn) -> Tokens:
     return turn.reply.tokens
 
 
+def _hashed(base: Base, images: Sequence[ImageRef]) -> tuple[HashedImage, ...]:
+    """A turn is scored many times. Its images are read again only if their files have changed."""
+    known = _known_images.setdefault(base, LRUCache(_KNOWN_IMAGES))
+    hashed = []
+    for image in images:
+        status = None if image.fetch else Path(image.source).stat()
+        key = (image.source, status and (status.st_ino, status.st_size, status.st_ctime_ns))
+        if key not in known:
+            known[key] = base.checked([image])[0].digest
+        hashed.append(HashedImage(known[key], image))
+    return tuple(hashed)
+
+
 def _run_alone(base: Base, renderer: Renderer, row: _Pass) -> tuple[Tensor, Tensor]:
     prompt = renderer.prompt(row.turn.call)
-    ids_1T, inputs = base.own_inputs.of(Context(row.ids, base.checked(prompt.images), prompt.text))
+    ids_1T, inputs = base.own_inputs.of(Context(row.ids, _hashed(base, prompt.images), prompt.text))
     prepare = base.family.model.prepare_inputs_for_generation
     at = [
         position - len(row.ids) for position in row.at
@@ -111,7 +131,7 @@ def _run_together(base: Base, renderer: Renderer, rows: Sequence[_Pass]) -> tupl
         for row in rows
         for call in [row.turn.call]
     ]
-    hashed = {images: base.checked(images) for images in set(shown)}
+    hashed = {images: _hashed(base, images) for images in set(shown)}
     contexts = [Context(row.ids, hashed[images]) for row, images in zip(rows, shown, strict=True)]
     features = base.features.of([context.images for context in contexts])
     ids_BT, mask_BT = padded([row.ids for row in rows], family.device)

@@ -13,6 +13,7 @@ from immo.core.episode import Turn
 from immo.ensemble import Ensemble
 from immo.models.inputs import is_out_of_memory
 from immo.models.layers import layout_free
+from immo.models.paged.pool import release_pools
 from immo.models.scoring import passes
 from immo.utils import processes
 from immo.utils.errors import UserError
@@ -75,6 +76,7 @@ class Learner:
                         "Set its gradient_checkpointing, or in a new run a lower max_prompt_tokens."
                     ) from error
             self._optimizer.zero_grad()
+            release_pools()
             self._micro_batch_tokens //= 2
             say(f"{self.agent.name} is out of memory: micro_batch_tokens is {self._micro_batch_tokens}.")
 

@@ -1,0 +1,1 @@
+"""Decoding on a GPU: states in one preallocated pool, and steps of a few fixed shapes."""
