@@ -18,7 +18,7 @@ MODELS = $(if $(or $(wildcard $(RUN)/run.json),$(filter-out file,$(origin RUN)))
 READY := .venv/.installed
 DEV := .venv/.installed-dev
 
-.PHONY: demo prep sft ppo eval test test-real lint ablation study tabmwp bench presets
+.PHONY: demo prep sft ppo eval test test-real lint ablation study tabmwp bench bench-gpu presets
 
 demo: $(READY)
 	@echo "The demo builds two tiny models from configs. CONFIG=paper, for sft, ppo and eval, is Vicuna-7B with BLIP-2."
@@ -63,6 +63,9 @@ tabmwp: $(READY)
 bench: $(DEV)
 	$(BIN)/python -m benchmarks.speed $(call flag,data,DATA) $(ARGS)
 	$(BIN)/python -m benchmarks.serving
+
+bench-gpu: $(DEV)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

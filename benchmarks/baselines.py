@@ -1,6 +1,7 @@
 """What a competent user would write with plain transformers, peft and TRL."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import torch
@@ -14,23 +15,28 @@ from immo.training import objective
 class PlainMember:
     """One `generate` for each batch of calls. The society is the same, so prompts and budgets are."""
 
-    def __init__(self, settings, sees: bool):
+    trains = False
+
+    def __init__(self, settings, sees: bool, loaded=None):
         loader = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
         self.settings, self.sees = settings, sees
-        self.model = loader.from_pretrained(settings.model, dtype=torch.float32)
-        self.processor = (hf.AutoProcessor if sees else hf.AutoTokenizer).from_pretrained(settings.model)
+        self.model, self.processor = loaded or (
+            loader.from_pretrained(settings.model, dtype=torch.float32),
+            (hf.AutoProcessor if sees else hf.AutoTokenizer).from_pretrained(settings.model),
+        )
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer.padding_side = "left"
         self.pieces = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
-        self.batches = []
+        self.batches, self.stops = [], {}
 
     @torch.no_grad()
     def respond(self, calls):
-        inputs, first = self._inputs(calls), calls[0]
-        stops = [
-            token for token, piece in enumerate(self.pieces) if any(stop in piece for stop in first.stop)
-        ]
-        stops.append(self.tokenizer.eos_token_id)
+        inputs, first = self._inputs(calls).to(self.model.device), calls[0]
+        if first.stop not in self.stops:
+            self.stops[first.stop] = [
+                token for token, piece in enumerate(self.pieces) if any(stop in piece for stop in first.stop)
+            ]
+        stops = [*self.stops[first.stop], self.tokenizer.eos_token_id]
         sampling = (
             {"do_sample": True, "temperature": first.temperature, "top_k": 0} if first.temperature else {}
         )
@@ -40,18 +46,21 @@ class PlainMember:
         replies = self.model.generate(
             **inputs, **sampling, max_new_tokens=self.settings.max_new_tokens, eos_token_id=stops
         )[:, length:]
-        ended = torch.isin(replies, torch.tensor(stops))
-        self.batches.append((inputs, replies, ended.cumsum(1) - ended.long() == 0))
+        ended = torch.isin(replies, torch.tensor(stops, device=replies.device))
+        if self.trains:
+            self.batches.append((inputs, replies, ended.cumsum(1) - ended.long() == 0))
         texts = self.tokenizer.batch_decode(replies, skip_special_tokens=True)
         return [Reply(text.strip()) for text in texts]
 
     def add_lora(self):
-        targets = r".*text_model.*\.[qv]_proj" if self.sees else ["q_proj", "v_proj"]
-        lora = self.settings.lora
+        targets = r".*(text|language)_model.*\.[qv]_proj" if self.sees else ["q_proj", "v_proj"]
+        lora, self.trains = self.settings.lora, True
         self.model = peft.get_peft_model(
             self.model, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets)
         )
-        self.head = torch.nn.Linear(self.model.config.get_text_config().hidden_size, 1)
+        self.head = torch.nn.Linear(
+            self.model.config.get_text_config().hidden_size, 1, device=self.model.device
+        )
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.Adam([*trained, *self.head.parameters()], 1e-4)
 
@@ -64,6 +73,8 @@ class PlainMember:
             )
             with self.model.disable_adapter():
                 reference = torch.cat([self._score(*batch[:2])[0] for batch in self.batches], 1)
+        device = old.device
+        masks, old, values, reference = (part.cpu() for part in (masks, old, values, reference))
         advantages = torch.zeros_like(old)
         for row, mask in enumerate(masks):
             rewards = objective.penalised_rewards(
@@ -74,7 +85,9 @@ class PlainMember:
             )
         returns = advantages + values
         advantages[masks] = objective.whitened([advantages[masks]])[0]
+        old, values, advantages, returns = (part.to(device) for part in (old, values, advantages, returns))
         start = 0
+        self.model.train(self.model.is_activation_checkpointing)
         for inputs, replies, mask in self.batches:
             at, start = slice(start, start + mask.shape[1]), start + mask.shape[1]
             logprobs, new_values = self._score(inputs, replies)
@@ -83,6 +96,7 @@ class PlainMember:
             ((policy + settings.vf_coef * value)[mask].sum() / masks.sum()).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.model.eval()
 
     def _score(self, inputs, replies):
         ids = torch.cat([inputs["input_ids"], replies], 1)
@@ -90,9 +104,10 @@ class PlainMember:
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         whole = dict(inputs) | {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
         output = self.model(**whole, output_hidden_states=True, use_cache=False)
+        output = getattr(output, "language_model_outputs", output)
         at = slice(-replies.shape[1] - 1, -1)
-        logprobs = output.logits[:, at].log_softmax(-1).gather(2, replies[..., None])[..., 0]
-        return logprobs, self.head(output.hidden_states[-1][:, at])[..., 0]
+        logprobs = output.logits[:, at].float().log_softmax(-1).gather(2, replies[..., None])[..., 0]
+        return logprobs, self.head(output.hidden_states[-1][:, at].float())[..., 0]
 
     def _inputs(self, calls):
         texts = []
@@ -124,6 +139,26 @@ class PlainMember:
             ]
 
         return allowed
+
+
+class PlainPaperMember(PlainMember):
+    """Vicuna and BLIP-2 have no chat template. `render` writes a call's prompt."""
+
+    def __init__(self, settings, loaded, render):
+        super().__init__(settings, hasattr(loaded[1], "image_processor"), loaded)
+        self.render, self.threads = render, ThreadPoolExecutor(8)
+
+    def _inputs(self, calls):
+        texts = [self.render(call) for call in calls]
+        if not self.sees:
+            return self.tokenizer(texts, padding=True, return_tensors="pt")
+        images = "<image>" * self.processor.num_query_tokens
+        inputs = self.tokenizer([images + text for text in texts], padding=True, return_tensors="pt")
+        pixels = torch.cat(list(self.threads.map(self._pixels, calls)))
+        return hf.BatchFeature({**inputs, "pixel_values": pixels.to(self.model.device, self.model.dtype)})
+
+    def _pixels(self, call):
+        return self.processor.image_processor(open_image(call.image), return_tensors="pt").pixel_values
 
 
 def grpo_trainer(model, questions, reward, *, group_size, prompts_per_step, steps, max_tokens, kl_coef):
