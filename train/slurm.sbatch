@@ -14,8 +14,11 @@ set -euo pipefail
 # Without the --, torchrun takes the script's --run for an option of its own.
 [[ $1 == -* ]] || set -- -- "$@"
 
+# Time to save after the signal. torch 2.8 lacks this setting, and waits 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
+
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 srun .venv/bin/torchrun \
     --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
-    --shutdown-timeout 600 --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head_node:29500" \
+    --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head_node:29500" \
     "$@"

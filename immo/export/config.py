@@ -28,7 +28,8 @@ def portable_config(ensemble: Ensemble, exported: Mapping[str, Record], copies: 
     """`exported` is the manifest's entry for each trained member."""
     names = needed_members(ensemble)
     members = {name: _member(ensemble, name, exported.get(name), copies) for name in names}
-    values = ensemble.config.model_dump(mode="json", exclude=_ONLY_FOR_TRAINING) | {"members": members}
+    values = ensemble.config.model_dump(mode="json", exclude=_ONLY_FOR_TRAINING)
+    values["members"] = members
     values["data"] |= {"path": None, "images": None}
     values["eval"]["judge"] = None
     for holder in (values, *members.values()):
@@ -58,7 +59,8 @@ def _member(ensemble: Ensemble, name: str, exported: Record | None, copies: Copi
     settings, seed = ensemble.config.members[name], ensemble.config.seed
     if settings.run:
         settings, _, seed = ensemble.setup.resolve(name)
-    values = settings.model_dump(mode="json") | {"device": "auto"}
+    values = settings.model_dump(mode="json")
+    values["device"] = "auto"
     if settings.build and settings.build.seed is None:
         values["build"]["seed"] = seed
     if folder := _folder(name, settings, exported, copies):
