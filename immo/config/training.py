@@ -145,6 +145,8 @@ class PpoSettings(UpdateSettings):
     """Replace each group whose rewards are all equal by a group on another problem, up to this many times."""
     mask_truncated_completions: bool = False
     """Give no loss to a reply that its token limit cut off. Its episode's reward still counts."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of a bonus for the mean entropy of a token, which keeps the replies varied."""
     gamma: Share = 1.0
     """The discount per token."""
     lam: Share | ByMember[Share] = 1.0

@@ -27,11 +27,12 @@ _known_images: "WeakKeyDictionary[Base, LRUCache[object, str]]" = WeakKeyDiction
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """One entry per reply token, turn after turn."""
+    """One entry per reply token, turn after turn. `entropy_N` has no gradient; `logprobs_NV` can give one."""
 
     logprobs_N: Tensor
     entropy_N: Tensor
     hidden_ND: Tensor
+    logprobs_NV: Tensor
 
 
 @dataclass(slots=True)
@@ -89,7 +90,7 @@ def score(base: Base, renderer: Renderer, turns: Sequence[Turn]) -> Scores:
     )
     replies_N1 = to_device([[tokens.reply_ids[i]] for _, tokens, i in steps], family.device)
     entropy_N = torch.special.entr(logprobs_NV.detach().exp()).sum(-1)
-    return Scores(logprobs_NV.gather(1, replies_N1)[:, 0], entropy_N, hidden_ND)
+    return Scores(logprobs_NV.gather(1, replies_N1)[:, 0], entropy_N, hidden_ND, logprobs_NV)
 
 
 def _tokens(turn: Turn) -> Tokens:

@@ -88,6 +88,11 @@ def importance_weights(
     return limited_T if mode.endswith("truncate") else ratio_T.masked_fill(outside_T, 0.0), outside_T
 
 
+def entropy(logprobs_NV: Tensor) -> Tensor:
+    """With a gradient that stays finite where a restricted token has a log-probability of -inf."""
+    return -(logprobs_NV.exp() * logprobs_NV.nan_to_num(neginf=0.0)).sum(-1)
+
+
 def value_loss(values_N: Tensor, old_N: Tensor, returns_N: Tensor, cliprange_value: float) -> Tensor:
     clipped_N = values_N.clamp(old_N - cliprange_value, old_N + cliprange_value)
     return 0.5 * torch.maximum((values_N - returns_N) ** 2, (clipped_N - returns_N) ** 2)

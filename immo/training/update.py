@@ -61,7 +61,7 @@ def update(
 def _with_gradient(rows: Sequence[Row], settings: PpoSettings, kl_coef: float) -> list[Row]:
     """Those that need a forward pass. The KL term alone is no reason to take a step."""
     with_advantage = [row for row in rows if row.advantages_T.any()]
-    all_have_loss = kl_coef and any(processes.gather(bool(with_advantage)))
+    all_have_loss = settings.entropy_coef or (kl_coef and any(processes.gather(bool(with_advantage))))
     return [row for row in rows if row.places] if all_have_loss else with_advantage
 
 
@@ -137,9 +137,11 @@ def _optimize(
                 divisor = tokens.total() / parts
             elif settings.loss_type == "dr_grpo":
                 divisor *= learner.agent.settings.max_new_tokens
+            # The entropy bonus is a mean over tokens, whatever the rest is divided by.
+            entropy_coef = settings.entropy_coef * divisor / own_tokens
             mine = learner.over_micro_batches(
                 [row for row in rows if row.trajectory.slot in chosen],
-                partial(_backpropagate, learner, settings, kl_coef),
+                partial(_backpropagate, learner, settings, kl_coef, entropy_coef),
             )
             for sums in (sums for share in processes.gather(mine) for sums in share):
                 totals.update(sums)
@@ -150,7 +152,7 @@ def _optimize(
 
 
 def _backpropagate(
-    learner: Learner, settings: PpoSettings, kl_coef: float, rows: list[Row]
+    learner: Learner, settings: PpoSettings, kl_coef: float, entropy_coef: float, rows: list[Row]
 ) -> dict[str, float]:
     """Returns sums over the tokens, each at its trajectory's weight."""
     scores = learner.agent.score(_turns(rows))
@@ -194,6 +196,8 @@ def _backpropagate(
         loss = sums["policy_loss"] + kl_coef * total(
             kl_N / lengths_N if settings.loss_type == "grpo" else kl_N
         )
+    if entropy_coef:
+        loss = loss - entropy_coef * total(objective.entropy(scores.logprobs_NV))
     loss.backward()
     return {name: value.item() for name, value in sums.items()}
 

@@ -12,11 +12,12 @@ from immo.config.training import PpoSettings
 from immo.core.episode import Call, Reply, Tokens, Turn
 from immo.runs.folder import Run
 from immo.runs.samples import read_samples
+from immo.training import pipeline
 from immo.training.advantages import Row, set_critic_advantages, set_group_advantages
 from immo.training.rollouts import Trajectory
 from immo.utils.errors import UserError
 from tests.fault_server import fault_server, says
-from tests.training.runs import last_checkpoint, same
+from tests.training.runs import last_checkpoint, request, same
 from tests.training.test_recipes import RECIPES
 
 ROWS = [{"question": f"Name the {n}", "wanted": "red", "points": 2} for n in range(40)]
@@ -162,6 +163,19 @@ def test_equal_groups_are_replaced_by_other_problems(tmp_path):
     assert 0 < plain["equal_groups_rate"] == dapo["equal_groups_rate"] and plain["reward"] == dapo["reward"]
     assert plain["trajectories"] < dapo["trajectories"] == 8 * 4 * 2
     assert dapo["resampled_groups"] > 0 and dapo["generated_tokens"] > plain["generated_tokens"]
+
+
+def test_an_entropy_bonus_raises_the_entropy_of_free_and_restricted_replies(warmed, tmp_path):
+    (tmp_path / "mine.py").write_text("def none(example, episode):\n    return 0\n")
+    settings = [
+        f"ppo.reward={tmp_path}/mine.py:none",
+        "ppo.entropy_coef=1",
+        "ppo.kl_coef=0",
+        "ppo.epoch_size=24",
+    ]
+    pipeline.ppo(request(tmp_path / "r", *settings, "ppo.members=[reasoner]", "ppo.epochs=1", source=warmed))
+    first, *_, last = steps(tmp_path / "r")
+    assert last["entropy"] > first["entropy"] + 0.05
 
 
 def test_a_step_logs_its_spread_its_cut_off_replies_and_its_endpoints(tmp_path):
