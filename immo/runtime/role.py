@@ -93,11 +93,10 @@ class Role:
         max_tokens: the longest reply. Default: the member's `max_new_tokens`.
         tools: typed functions with docstrings, which the member may call before it replies.
         """
-        pictures = self._pictures(images)
-        if image is not None:
-            if pictures:
-                raise BadCall(f"{self.path} is given both `image` and `images`. Put them all in `images`.")
-            pictures = self._pictures(image)
+        one, several = self._pictures(image), self._pictures(images)
+        if one and several:
+            raise BadCall(f"{self.path} is given both `image` and `images`. Put them all in `images`.")
+        pictures = one or several
         messages = self._messages(prompt)
         sees = pictures or any(message.images for message in messages)
         call = Call(
@@ -173,7 +172,7 @@ class Role:
 
     def _pictures(self, given: ImageSource | Sequence[ImageSource] | None) -> tuple[ImageRef, ...]:
         """A society that was written for one picture must not answer from the first of several."""
-        if given is None:
+        if isinstance(given, bool | None) and not given:  # As in `image=sees and problem.image`.
             return ()
         if isinstance(given, Sequence) and not isinstance(given, str | bytes | bytearray):
             return tuple(map(self._image, given))

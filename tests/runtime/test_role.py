@@ -30,6 +30,11 @@ def test_a_call_takes_any_image_that_image_from_takes(form, tmp_path):
     assert called(lambda role: role([Message("user", "Look.", [image])])).answer == str(one)
 
 
+@pytest.mark.parametrize("nothing", [None, False, ()])
+def test_no_image_may_be_given_in_several_ways(nothing):
+    assert called(lambda role: role("Look.", image=nothing, images=nothing)).answer == "[]"
+
+
 @pytest.mark.parametrize(
     ("make_call", "cure"),
     [
