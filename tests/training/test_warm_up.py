@@ -47,3 +47,13 @@ def test_a_role_without_tokens_is_named_though_its_member_has_some(tmp_path, cap
 def test_an_unknown_role_or_column_is_refused(tmp_path, replies, cause):
     with pytest.raises(immo.UserError, match=cause):
         warm(tmp_path / "run", replies)
+    assert not (tmp_path / "run").exists()
+
+
+def test_any_column_can_be_a_reply_and_an_empty_cell_gets_no_loss(tmp_path):
+    rows = [row | {"review": "fine" if row["answer"] % 2 else None} for row in ROWS]
+    settings = SETTINGS | {"prep.replies": {"critic": ["review"]}}
+    immo.sft(tmp_path, rows, config="tiny", society=revise, settings=settings)
+    for dialogue in read_dialogues(tmp_path / "dialogues.jsonl"):
+        _, review, answer = dialogue.lines
+        assert review.learn == (review.text == "fine") == bool(int(answer.text) % 2)
