@@ -68,6 +68,10 @@ ROWS = {
     "reasoner": Row("PPO, Reasoner only", ppo=["ppo.members=[reasoner]"]),
     "observer": Row("PPO, Observer only", ppo=["ppo.members=[observer]"]),
     "alternating": Row("PPO, alternating (2 turns, GAE)", ppo=[]),
+    "bf16-sampler": Row(
+        "PPO, alternating, sampled in bfloat16",
+        ppo=[f"members.{name}={{{{dtype: float32, sampler_dtype: bfloat16}}}}" for name in TINY.members],
+    ),
     "group": Row("PPO, group advantages", ppo=["ppo.advantage=group", *IN_GROUPS]),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
     "early": Row(

@@ -1,4 +1,4 @@
-"""A member whose weights are in this process: it samples, scores and trains."""
+"""A member whose weights are in this process: it scores and trains, and has a sampler reply."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -11,12 +11,13 @@ from torch import nn
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, Reply, Turn
 from immo.models.base import Base
-from immo.models.decoder import Decoder
 from immo.models.decoding import Row
 from immo.models.devices import autocasts, device_name
 from immo.models.rendering import Renderer
 from immo.models.replies import Draft, Plan
+from immo.models.samplers import OwnSampler, Sampler, Weights
 from immo.models.scoring import Scores, score
+from immo.models.vllm.sampler import VllmSampler
 from immo.utils.errors import UserError
 from immo.utils.seeding import derive_seed
 from immo.utils.terminal import say
@@ -30,20 +31,23 @@ class LocalAgent:
         self.base = Base.open(settings, seed, weights)
         self.family = self.base.family
         self._renderer = Renderer(self.base, settings)
-        self._decoder = Decoder(name, self.base, settings.batch_size, settings.kv_cache_mb)
+        self._own = own = OwnSampler(name, settings, self.base, seed, weights)
+        self._sampler: Sampler = VllmSampler(name, settings, self.base, own) if settings.vllm else own
+        self._decoder = own.decoder
         self.prefixes = self._decoder.prefixes
         self._autocasts = autocasts(settings, self.family.device)
         self._adapter: str | None = None
-        self._trained = [
-            p for p in self.family.model.parameters() if settings.lora is None and p.requires_grad
-        ]
+        self._trained: dict[str, nn.Parameter] = {
+            key: p for key, p in self.family.model.named_parameters() if not settings.lora and p.requires_grad
+        }
         if weights or self.base.start:
             self._ensure_adapter(weights)
 
     @property
     def samples_exactly(self) -> bool:
         """Whether the sampler's log-probabilities are those that scoring would give."""
-        return self.family.model.dtype == torch.float32 and not (self.settings.quantize or self._autocasts)
+        apart = self.settings.vllm or self._own.has_copy or self._autocasts
+        return self.family.model.dtype == torch.float32 and not (self.settings.quantize or apart)
 
     @property
     def placement(self) -> str:
@@ -54,10 +58,14 @@ class LocalAgent:
             words.append("training with bfloat16 autocast")
         if self.settings.bits:
             words.append(f"with {self.settings.bits}-bit weights")
+        if self.settings.vllm:
+            return ", ".join([*words, f"sampled by vLLM at {self.settings.vllm}"])
+        if self._own.has_copy:
+            words.append(f"sampled in {self.settings.sampler_dtype}")
         return ", ".join([*words, f"in batches of up to {self.settings.batch_size}"])
 
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
-        self._activate(training=False)
+        weights = self._weights()
         # The rollouts of one problem often put the same greedy call to a frozen member. It is decoded once.
         calls = [call if call.temperature else replace(call, key="", seed=0) for call in calls]
         plans = {call: self._plan(call) for call in dict.fromkeys(calls)}
@@ -71,7 +79,7 @@ class LocalAgent:
                     results[call] = finished.value
                 except (OSError, ValueError, UserError) as error:
                     results[call] = error
-            self._decoder.complete(rows)
+            self._sampler.complete(rows, weights)
         return [results[call] for call in calls]
 
     def tokenize_scripted_turn(self, turn: Turn) -> Turn:
@@ -81,7 +89,9 @@ class LocalAgent:
         return replace(turn, reply=replace(turn.reply, tokens=tokens, prompt_trimmed=prompt.trimmed))
 
     def score(self, turns: Sequence[Turn]) -> Scores:
-        self._activate(training=torch.is_grad_enabled())
+        self.base.use(self._adapter)
+        self.family.set_training(torch.is_grad_enabled())
+        self._decoder.use_weights(self._weights().version)  # Training has use for the memory of stale states.
         with torch.autocast(self.family.device.type, torch.bfloat16) if self._autocasts else nullcontext():
             return score(self.base, self._renderer, turns)
 
@@ -111,13 +121,11 @@ class LocalAgent:
             self._adapter = self.base.add_adapter(
                 self.settings.lora, derive_seed(self._seed, self.name), weights, checkpointed
             )
-            self._trained = list(self.base.adapter_parameters(self._adapter).values())
+            self._trained = self.base.adapter_parameters(self._adapter)
 
-    def _activate(self, training: bool) -> None:
-        self.base.use(self._adapter)
+    def _weights(self) -> Weights:
         # torch counts every change that is made to a tensor in place.
-        self._decoder.use_weights(sum(parameter._version for parameter in self._trained))
-        self.family.set_training(training)
+        return Weights(self._adapter, sum(p._version for p in self._trained.values()), self._trained)
 
     def _plan(self, call: Call) -> Plan:
         named = replace(call, member=call.member or self.name)

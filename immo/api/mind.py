@@ -9,6 +9,7 @@ from typing import Any
 
 from immo.config.loading import PRESETS, from_python, merge, validate
 from immo.config.members import Stage
+from immo.config.sizes import auto_keys, values_at, with_chosen
 from immo.core.episode import Episode, Problem, Turn
 from immo.core.images import ImageSource, check_image, image_from
 from immo.ensemble import Ensemble, open_ensemble
@@ -69,6 +70,9 @@ def with_settings(mind: "Mind", settings: Mapping[str, Any]) -> "Mind":
         cure = "immo.load" if "members" in keys else "immo.load or mind.playing"
         raise UserError(f"This Mind already has its `{keys[0]}`. Give those settings to {cure}.")
     config = validate(merge(setup.config.model_dump(), changes))
+    # What is never written out stays: the sizes chosen for `auto`, and a vLLM server's address.
+    config = with_chosen(config, values_at(setup.config, auto_keys(setup.config)))
+    config = config.model_copy(update={"members": setup.config.members})
     # A model that is built from a config takes its weights from the seed.
     agents = mind.ensemble.agents if config.seed == setup.config.seed else {}
     return replace(mind, ensemble=Ensemble(replace(setup.naming(changes), config=config), agents))

@@ -1,6 +1,7 @@
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from immo.config.base import Auto, PositiveSize, Settings, Size
 from immo.config.endpoint import EndpointSettings
@@ -85,6 +86,10 @@ class MemberSettings(Settings):
 
     A CPU without bfloat16 uses float32 for it.
     """
+    sampler_dtype: Literal["float32", "bfloat16"] | None = None
+    """Sample from a second copy of the model in this precision, which is given each update's weights."""
+    vllm: str | None = Field(None, exclude=True)
+    """The address of a vLLM server that samples for this member while it trains here. No run stores it."""
     quantize: Literal[4, 8, "auto"] | None = None
     """Hold the language model's frozen weights in this many bits, through bitsandbytes.
 
@@ -105,6 +110,16 @@ class MemberSettings(Settings):
     feature_cache_mb: int = 512
     """Memory for image features. 0 turns the cache off, on disk too."""
 
+    @field_validator("vllm")
+    @classmethod
+    def _is_a_plain_address(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+            raise ValueError("Give the server's address alone, such as http://127.0.0.1:8000.")
+        return url.rstrip("/").removesuffix("/v1")
+
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         sources = [name for name in ("model", "build", "run", "person", "society") if getattr(self, name)]
@@ -119,6 +134,10 @@ class MemberSettings(Settings):
         if self.quantize and (self.lora is None or self.build):
             raise ValueError(
                 "`quantize` needs a pretrained `model` and `lora`: quantized weights are frozen."
+            )
+        if self.vllm and not (self.is_local and self.model and self.lora):
+            raise ValueError(
+                "`vllm` needs a pretrained `model` and `lora`, and no `endpoint`. vLLM takes only adapters."
             )
         if self.train_vision and self.lora is not None:
             raise ValueError("`train_vision` needs `lora: null`.")

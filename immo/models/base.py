@@ -23,13 +23,13 @@ from immo.models.own_inputs import OwnInputs
 from immo.models.states import states_of
 from immo.utils.errors import UserError
 
-_ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
 _PER_MEMBER = {
     *("lora", "tool_format", "thinking", "max_thought_tokens", "template_arguments"),
-    *("max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb"),
+    *("max_new_tokens", "max_prompt_tokens", "batch_size", "kv_cache_mb", "sampler_dtype"),
 }
-_shared: "WeakValueDictionary[tuple[str, int], Base]" = WeakValueDictionary()
+_shared: "WeakValueDictionary[tuple[str, int, torch.dtype | None], Base]" = WeakValueDictionary()
 
 
 def sharing_key(settings: MemberSettings) -> str:
@@ -49,11 +49,14 @@ class Base:
         self._active: str | None = None
 
     @staticmethod
-    def open(settings: MemberSettings, seed: int, weights: Path | None) -> "Base":
+    def open(
+        settings: MemberSettings, seed: int, weights: Path | None, dtype: torch.dtype | None = None
+    ) -> "Base":
+        """dtype: in place of the one that the settings choose."""
         if settings.lora is None:
-            return Base(*load_family(settings, seed, weights))
-        key = (sharing_key(settings), seed if settings.build else 0)
-        return _shared.get(key) or _shared.setdefault(key, Base(*load_family(settings, seed)))
+            return Base(*load_family(settings, seed, weights, dtype))
+        key = (sharing_key(settings), seed if settings.build else 0, dtype)
+        return _shared.get(key) or _shared.setdefault(key, Base(*load_family(settings, seed, None, dtype)))
 
     def checked(self, images: Sequence[ImageRef]) -> tuple[HashedImage, ...]:
         """The general family opens its images to render a prompt, so they need no check here."""
@@ -110,7 +113,7 @@ class Base:
         config.base_model_name_or_path = self.start.base if self.start else self.family.settings.model
         config.save_pretrained(str(folder))
         tensors = {name: value.cpu() for name, value in adapter_tensors(self._adapted, adapter).items()}
-        save_file(tensors, folder / _ADAPTER_FILE, metadata={"format": "pt"})
+        save_file(tensors, folder / ADAPTER_FILE, metadata={"format": "pt"})
         if self.start:  # It may have brought a chat template of its own.
             self.family.processor.save_pretrained(folder)
 
@@ -141,6 +144,6 @@ class Base:
 
 def _read_adapter(folder: Path) -> dict[str, torch.Tensor]:
     try:
-        return load_file(folder / _ADAPTER_FILE)
+        return load_file(folder / ADAPTER_FILE)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read the adapter in {folder}: {error}") from error

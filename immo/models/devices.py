@@ -64,7 +64,7 @@ def _unusable_gpu(cause: str) -> UserError:
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Emulated, as on a T4, it is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type != "cpu" or bool(torch.cpu._is_avx512_bf16_supported())
 
 

@@ -85,12 +85,14 @@ def _footprint(settings: str, has_bfloat16: bool) -> Footprint:
     if member.bits:
         linear = sum(model.get_submodule(path).weight.numel() for path in layers.linear)
         weights -= int((width - member.bits / 8 - 1 / 64) * linear)
+    copy_width = {None: width, "float32": 4, "bfloat16": 2}[member.sampler_dtype]
+    weights += weights * copy_width // width if copy_width != width else 0
     try:
         trained, refusal = _trained_parameters(member, model, layers, start), ""
     except UserError as error:
         trained, refusal = 0, str(error)
 
-    per_token = _cached_per_token(text) * width
+    per_token = _cached_per_token(text) * copy_width
     longest = (
         member.max_prompt_tokens + member.max_new_tokens + bool(member.thinking) * member.max_thought_tokens
     )

@@ -15,7 +15,7 @@ from immo.models.adapters import StartingAdapter, load_into
 from immo.models.attention import attend_without_repeating
 from immo.models.building import build
 from immo.models.cpu_linear import speed_up_frozen_linears
-from immo.models.devices import choose_device, choose_dtype
+from immo.models.devices import choose_device, choose_dtype, has_bfloat16
 from immo.models.failures import explaining_load_errors
 from immo.models.families import Family, family_of
 from immo.models.int8 import keep_inputs_unrounded
@@ -50,7 +50,7 @@ def without_weights(config: Any, trust_remote_code: bool) -> Any:
 
 
 def load_family(
-    settings: MemberSettings, seed: int, full_weights: Path | None = None
+    settings: MemberSettings, seed: int, full_weights: Path | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Family, StartingAdapter | None]:
     """Without `lora`, the weights that train are left unfrozen, and a starting adapter is merged in."""
     hf.logging.set_verbosity_error()
@@ -61,10 +61,12 @@ def load_family(
     start = None
     if settings.build and not full_weights:
         model, processor = build(settings.build, seed if settings.build.seed is None else settings.build.seed)
-        model.to(device, choose_dtype(settings, model.config, device))
+        dtype = dtype or choose_dtype(settings, model.config, device)
+        for parameter in model.to(device).parameters():  # Buffers, such as RoPE's frequencies, stay exact.
+            parameter.data = parameter.data.to(dtype)
     else:
         model, processor, start = _pretrained(
-            str(full_weights or settings.model), settings, device, bool(full_weights)
+            str(full_weights or settings.model), settings, device, dtype, bool(full_weights)
         )
     if start and settings.lora is None:
         model, start = _merged(model, start), None
@@ -92,18 +94,20 @@ def load_family(
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
     if device.type == "cpu":
         attend_without_repeating(family.text_config)
-        if not (start and start.config().modules_to_save):  # peft trains copies of those.
+        emulated = model.dtype == torch.bfloat16 and not has_bfloat16(device)
+        if not emulated and not (start and start.config().modules_to_save):  # peft trains copies of those.
             speed_up_frozen_linears(model)
     model.eval()
     return family, start
 
 
 def _pretrained(
-    source: str, settings: MemberSettings, device: torch.device, trained: bool
+    source: str, settings: MemberSettings, device: torch.device, dtype: torch.dtype | None, trained: bool
 ) -> tuple[Any, Any, StartingAdapter | None]:
     config, start = read_config(source, settings)
     family, trust = family_of(config), settings.trust_remote_code
-    options: dict[str, Any] = {"dtype": choose_dtype(settings, config, device), "device_map": {"": device}}
+    dtype = dtype or choose_dtype(settings, config, device)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if trained:
         options["use_safetensors"] = True
     if settings.quantize:

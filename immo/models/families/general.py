@@ -59,7 +59,7 @@ class GeneralVlm(Family):
 
     def process(self, text: str, pictures: Sequence[Image.Image]) -> dict[str, Any]:
         """The model's inputs for one prompt."""
-        pictures = [self._shrunk(picture) for picture in pictures]
+        pictures = [self.shrunk(picture) for picture in pictures]
         try:
             return self._process(text, pictures)
         except ValueError:
@@ -96,7 +96,7 @@ class GeneralVlm(Family):
             for name, value in inputs.items()
         }
 
-    def _shrunk(self, picture: Image.Image) -> Image.Image:
+    def shrunk(self, picture: Image.Image) -> Image.Image:
         scale = (self.settings.image_size or math.inf) / math.sqrt(picture.width * picture.height)
         if scale >= 1:
             return picture

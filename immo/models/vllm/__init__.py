@@ -1,0 +1,1 @@
+"""Sampling through a vLLM server, for a member whose learner is in this process."""
