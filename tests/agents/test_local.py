@@ -300,7 +300,7 @@ def test_cached_states_do_not_outlive_an_optimizer_step():
     learner, calls = Learner(ensemble, "member", SftSettings(learning_rate=0.1)), tiny.calls_for("llama")
     turns = tiny.turns_of(learner.agent, calls)
     learner.agent.score(turns).logprobs_N.sum().backward()
-    learner.step(tokens=1)
+    learner.step(1)
     after_the_step = tiny.turns_of(learner.agent, calls)
     sampled = torch.tensor([p for turn in after_the_step for p in turn.reply.tokens.logprobs])
     assert torch.allclose(sampled, learner.agent.score(after_the_step).logprobs_N, atol=1e-5)
