@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from immo.config.members import MemberSettings
-from immo.core.episode import Call, Reply, Turn
+from immo.core.episode import Call, ImageRef, Reply, Turn
 from immo.models.base import Base
 from immo.models.decoding import Row
 from immo.models.devices import autocasts, device_name
+from immo.models.families import GeneralVlm
 from immo.models.rendering import Renderer
 from immo.models.replies import Draft, Plan
 from immo.models.samplers import OwnSampler, Sampler, Weights
@@ -64,7 +65,20 @@ class LocalAgent:
             words.append(f"sampled in {self.settings.sampler_dtype}")
         return ", ".join([*words, f"in batches of up to {self.settings.batch_size}"])
 
+    @property
+    def device(self) -> torch.device:
+        return self.family.device
+
+    def prepare_image(self, image: ImageRef) -> None:
+        """Does the work on an image that needs no model. Any thread may call it at any time."""
+        (self.base.own_inputs if isinstance(self.family, GeneralVlm) else self.base.features).prepare(image)
+
     def respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
+        # Both are kept for each thread, and this may not be the thread that loaded the model.
+        with torch.no_grad(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return self._respond(calls)
+
+    def _respond(self, calls: Sequence[Call]) -> list[Reply | Exception]:
         weights = self._weights()
         # The rollouts of one problem often put the same greedy call to a frozen member. It is decoded once.
         calls = [call if call.temperature else replace(call, key="", seed=0) for call in calls]
