@@ -40,7 +40,8 @@ class EvalFolder:
         return (self.path / "result.json").is_file()
 
     def settings(self) -> Record:
-        return dict(read_json(self.path / "eval.json", VERSION)["settings"])
+        stored = dict(read_json(self.path / "eval.json", VERSION)["settings"])
+        return stored | ({"source": 1} if stored.get("source") == _FIRST_REVISION_DIGEST else {})
 
     def result(self) -> Record:
         if not self.finished:
@@ -113,8 +114,6 @@ class EvalFolder:
             {key: value for key, value in flatten(each).items() if not key.startswith(ignored)}
             for each in (self.settings(), settings)
         )
-        if then.get("source") == _FIRST_REVISION_DIGEST:
-            then["source"] = 1
         return [key for key in differences(then, now) if key != "immo"]
 
     def _refuse_other(self, settings: Record) -> None:

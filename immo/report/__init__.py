@@ -1,4 +1,4 @@
-"""A run as one HTML file that works offline."""
+"""One run or several as one HTML file that works offline."""
 
 from immo.report.page import write_report
 

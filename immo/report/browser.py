@@ -14,8 +14,7 @@ from immo.utils.files import Record
 Key = TypeVar("Key", bound=Hashable)
 
 
-def browser_data(tables: Sequence[Table]) -> Record:
-    pictures = PictureStore()
+def browser_data(tables: Sequence[Table], pictures: PictureStore) -> Record:
     problems: dict[tuple[Any, ...], int] = {}
     speakers: dict[tuple[str, str, str, bool], int] = {}
 
@@ -55,8 +54,14 @@ def browser_data(tables: Sequence[Table]) -> Record:
     def eval_of(row: Row, table: int) -> Record:
         outcomes = {outcome.id: outcome for outcome in row.outcomes}
         episodes = [episode_of(episode, outcomes[episode.id]) for episode in row.folder.episodes()]
-        label = f"{row.stage}: {row.about}"
-        return {"table": table, "label": label, "swapped": row.result["swap_images"], "episodes": episodes}
+        return {
+            "key": _key(row),
+            "baseline": _key(row.baseline) if row.baseline else "",
+            "table": table,
+            "label": row.label,
+            "swapped": row.result["swap_images"],
+            "episodes": episodes,
+        }
 
     evals = [eval_of(row, i) for i, table in enumerate(tables) for row in (*table.rows, *table.swapped)]
     fields = ("id", "question", "hint", "choices", "answer", "groups")
@@ -67,8 +72,13 @@ def browser_data(tables: Sequence[Table]) -> Record:
         "speakers": [
             dict(zip(("role", "member", "kind", "sees"), speaker, strict=True)) for speaker in speakers
         ],
-        "pictures": pictures.data_urls(),
     }
+
+
+def _key(row: Row) -> str:
+    """Names the eval in the page's address, so that a link outlives a report that is written again."""
+    folder = row.folder.path.relative_to(row.subject.run.evals).as_posix()
+    return f"{row.subject.name}/{folder}" if row.subject.name else folder
 
 
 def _own_images(turn: Turn, posed: Sequence[ImageRef]) -> Sequence[ImageRef]:

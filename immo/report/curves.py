@@ -1,134 +1,105 @@
-"""Learning curves, from a run's metrics to coordinates that the template draws as SVG."""
+"""Which learning curves a report has. Those of one run are coloured by member, and those of many by run."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from statistics import fmean
 
+from immo.report.charts import Chart, Series, Span, chart_of
+from immo.report.subjects import Subject
 from immo.utils.files import Record
 
-Point = tuple[float, float]
+Styles = Mapping[str, str]
+"""From the name of a member, or of a run if there are many, to its CSS class."""
 
-LEFT, RIGHT, TOP, BOTTOM = 40, 352, 8, 150
-_MOST_POINTS = 300
-_PPO_METRICS = {
-    "reward": "PPO reward",
-    "kl": "KL from the SFT weights",
+_DIAGNOSTICS = {
+    "reward_std": "Spread of the rewards",
+    "equal_groups_rate": "Share of all-equal groups",
+    "cut_off_rate": "Share of cut-off replies",
+    "reply_length": "Reply length",
+    "unparsed_rate": "Unparsed rate",
+    "failed_rate": "Failed rate",
     "entropy": "Entropy",
     "clip_fraction": "Clip fraction",
     "explained_variance": "Explained variance",
-    "reply_length": "Reply length",
-    "unparsed_rate": "Unparsed rate",
+    "sampler_gap": "Sampler gap (largest)",
+    "endpoint_calls": "Endpoint calls",
+    "endpoint_prompt_tokens": "Endpoint tokens in",
+    "endpoint_reply_tokens": "Endpoint tokens out",
 }
 
 
-@dataclass(frozen=True)
-class Series:
-    member: str
-    points: Sequence[Point]
-
-
-@dataclass(frozen=True)
-class Chart:
-    """In SVG units. A band is (member, left, right); a tick is (position, label)."""
-
-    title: str
-    dots_are: str
-    lines: Sequence[Series]
-    dots: Sequence[Series]
-    bands: Sequence[tuple[str, float, float]]
-    x_ticks: Sequence[tuple[float, str]]
-    y_ticks: Sequence[tuple[float, str]]
-    frame: tuple[int, int, int, int] = (LEFT, RIGHT, TOP, BOTTOM)
-
-
-def sft_charts(metrics: Sequence[Record]) -> list[Chart]:
-    records = [record for record in metrics if record.get("stage") == "sft" and "member" in record]
-    charts = []
-    for member in dict.fromkeys(record["member"] for record in records):
-        own = [record for record in records if record["member"] == member]
-        loss, held_out = (Series(member, _points(own, key)) for key in ("loss", "held_out_loss"))
-        charts.append(_chart(f"SFT loss: {member}", [loss], [held_out], "held out"))
+def sft_charts(subjects: Sequence[Subject], styles: Styles) -> list[Chart]:
+    by_member: dict[str, list[Series]] = {}
+    for subject in subjects:
+        records = [record for record in _records(subject, "sft") if "member" in record]
+        for member in dict.fromkeys(record["member"] for record in records):
+            own, name = [record for record in records if record["member"] == member], subject.name or member
+            by_member.setdefault(member, []).extend(
+                [
+                    Series(name, styles[name], _values(own, "loss")),
+                    _dots(subject, styles, "held out", _values(own, "held_out_loss")),
+                ]
+            )
+    charts = (chart_of(f"SFT loss: {member}", many, "held out") for member, many in by_member.items())
     return [chart for chart in charts if chart]
 
 
-def ppo_charts(metrics: Sequence[Record]) -> list[Chart]:
-    """One line and one band for each epoch, in its active member's colour."""
-    records = [record for record in metrics if record.get("stage") == "ppo" and "step" in record]
-    steps = sorted({record["step"]: record for record in records if "reward" in record}.items())
-    epochs = [
-        (member, [record for _, record in epoch])
-        for (_, member), epoch in groupby(steps, lambda item: (item[1]["epoch"], item[1]["member"]))
+def ppo_charts(subjects: Sequence[Subject], styles: Styles) -> tuple[list[Chart], list[Chart]]:
+    """Those that are in view, and those that are folded away."""
+    records = {subject: _records(subject, "ppo") for subject in subjects}
+    lines = [
+        (subject, member, own) for subject in subjects for member, own in _by_active_member(records[subject])
     ]
-    bands = [(member, own[0]["step"] - 1, own[-1]["step"]) for member, own in epochs]
-    validation = [Series("", _points(records, "val_accuracy"))]
-    charts = [
-        _chart(
-            title,
-            [Series(member, _points(own, key)) for member, own in epochs],
-            validation if key == "reward" else [],
-            "validation accuracy",
-            bands,
-        )
-        for key, title in _PPO_METRICS.items()
+    bands = [Span(m, styles[m], own[0]["step"] - 1, own[-1]["step"]) for s, m, own in lines if not s.name]
+    kept = [
+        Span(f"{subject.name} kept: step {step:,}".strip(), styles.get(subject.name, "plain"), step, step)
+        for subject in subjects
+        if (step := subject.kept_step) is not None
     ]
-    return [chart for chart in charts if chart]
+    keys = dict.fromkeys(key for own in records.values() for record in own for key in record)
+
+    def chart(title: str, key: str, measure: str = "") -> Chart | None:
+        many = [
+            Series(f"{s.name} ({member})" if s.name else member, styles[s.name or member], _values(own, key))
+            for s, member, own in lines
+        ]
+        dots_are = f"validation {measure}"
+        if measure:
+            many += [_dots(s, styles, dots_are, _values(own, f"val_{measure}")) for s, own in records.items()]
+        return chart_of(title, many, dots_are if key else "", bands, kept)
+
+    def each(prefix: str, title: str) -> list[Chart | None]:
+        return [chart(f"{title}: {key.removeprefix(prefix)}", key) for key in keys if key.startswith(prefix)]
+
+    # With a reward of the user's own, accuracy may be on another scale.
+    measure = "reward" if "val_reward" in keys else "accuracy"
+    in_view = [chart("PPO reward", "reward", measure), chart("KL from the starting weights", "kl")]
+    if measure == "reward":
+        in_view.append(chart("Validation accuracy", "", "accuracy"))
+    folded = [chart(title, key) for key, title in _DIAGNOSTICS.items()]
+    named = each("rewards/", "Reward")
+    (in_view if len(named) > 1 else folded).extend(named)
+    folded += each("role_rewards/", "Reward of the role")
+    return [chart for chart in in_view if chart], [chart for chart in folded if chart]
 
 
-def _points(records: Sequence[Record], key: str) -> list[Point]:
-    """A step that a resumed run repeated counts once. Long curves are averaged in even stretches."""
-    values = {
+def _records(subject: Subject, stage: str) -> list[Record]:
+    return [record for record in subject.metrics if record.get("stage") == stage and "step" in record]
+
+
+def _by_active_member(records: Sequence[Record]) -> list[tuple[str, list[Record]]]:
+    """The steps in which one member trained without a break. One that a resumed run repeated counts once."""
+    by_step = {record["step"]: record for record in records if "reward" in record}
+    steps = (by_step[step] for step in sorted(by_step))
+    return [(member, list(own)) for member, own in groupby(steps, lambda record: record["member"])]
+
+
+def _dots(subject: Subject, styles: Styles, what: str, values: dict[int, float]) -> Series:
+    name = f"{subject.name} ({what})" if subject.name else what
+    return Series(name, styles.get(subject.name, "ink"), values, dotted=True)
+
+
+def _values(records: Sequence[Record], key: str) -> dict[int, float]:
+    return {
         r["step"]: r[key] for r in records if isinstance(r.get(key), int | float) and math.isfinite(r[key])
     }
-    points = sorted(values.items())
-    size = max(1, math.ceil(len(points) / _MOST_POINTS))
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    return [(fmean(x for x, _ in stretch), fmean(y for _, y in stretch)) for stretch in stretches]
-
-
-def _chart(
-    title: str,
-    lines: Sequence[Series],
-    dots: Sequence[Series],
-    dots_are: str,
-    bands: Sequence[tuple[str, float, float]] = (),
-) -> Chart | None:
-    points = [point for series in (*lines, *dots) for point in series.points]
-    if not points:
-        return None
-    xs = [x for x, _ in points] + [edge for _, *edges in bands for edge in edges]
-    first, last = min(xs), max(max(xs), min(xs) + 1)
-    y_ticks = _round_numbers(min(y for _, y in points), max(y for _, y in points))
-    x_ticks = [x for x in _round_numbers(first, last) if first <= x <= last and x == int(x)]
-
-    def across(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (x - first) / (last - first), 1)
-
-    def down(y: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
-
-    def placed(many: Sequence[Series]) -> list[Series]:
-        return [Series(s.member, [(across(x), down(y)) for x, y in s.points]) for s in many if s.points]
-
-    return Chart(
-        title,
-        dots_are,
-        placed(lines),
-        placed(dots),
-        [(member, across(start), across(end)) for member, start, end in bands],
-        [(across(x), f"{x:,.0f}") for x in x_ticks],
-        [(down(y), f"{y:.4g}") for y in y_ticks],
-    )
-
-
-def _round_numbers(low: float, high: float) -> list[float]:
-    """A few evenly spaced ones that span the range."""
-    if high - low <= 1e-3 * max(abs(low), abs(high), 1e-6):
-        low, high = min(low, 0), max(high, 1)
-    rough = (high - low) / 4
-    magnitude = 10 ** math.floor(math.log10(rough))
-    step = next(magnitude * factor for factor in (1, 2, 5, 10, 20) if magnitude * factor >= rough)
-    return [
-        round(i * step, 12) for i in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)
-    ]

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,43 +12,66 @@ from jinja2 import Environment, StrictUndefined
 from immo.evaluation import wording
 from immo.report.browser import browser_data
 from immo.report.curves import ppo_charts, sft_charts
+from immo.report.pictures import PictureStore
+from immo.report.samples import sampled_steps
 from immo.report.scores import read_tables
+from immo.report.subjects import read_subjects, written
 from immo.runs.folder import Run
 from immo.utils.errors import UserError
 from immo.utils.files import write_atomically
 
+_SCRIPTS = ("page.js", "episodes.js", "curves.js", "browser.js", "samples.js")
+_COLOURS, _DASHES = 6, 3
 
-def write_report(run: Run, out: Path | None = None) -> Path:
-    """From the run's metrics and its finished evals. Default: RUN/report.html."""
-    config, metrics, tables = run.config, run.metrics(), read_tables(run)
-    browser = browser_data(tables)
-    trained = [record["member"] for record in metrics if "member" in record]
-    members = list(dict.fromkeys([*config.members, *trained]))
+
+def write_report(*runs: Run, out: Path | None = None) -> Path:
+    """From their metrics, samples and finished evals. Default: RUN/report.html, or immo-report.html."""
+    subjects, pictures = read_subjects(runs), PictureStore()
+    first, many = subjects[0], len(subjects) > 1
+    tables = read_tables(subjects)
+    browser = browser_data(tables, pictures)
+    samples = [{"run": s.name, "steps": steps} for s in subjects if (steps := sampled_steps(s, pictures))]
+    trained = [record["member"] for subject in subjects for record in subject.metrics if "member" in record]
+    members = _styles([*(name for subject in subjects for name in subject.config.members), *trained])
+    styles = _styles([subject.name for subject in subjects]) if many else members
     speakers = {*trained, *(speaker["member"] for speaker in browser["speakers"])}
-    script = _asset("browser.js")
+    data = browser | {"members": list(members.items()), "samples": samples, "pictures": pictures.data_urls()}
+    ppo, more_of_ppo = ppo_charts(subjects, styles)
+    script = "\n".join(map(_asset, _SCRIPTS))
 
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.from_string(_asset("report.html")).render(
-        name=run.path.resolve().name,
-        cast={name: member.label for name, member in config.members.items() if name in speakers},
-        members=members,
+        name=f"{len(subjects)} runs" if many else first.run.path.resolve().name,
+        cast={name: member.label for name, member in first.config.members.items() if name in speakers},
+        subjects=subjects,
+        many=many,
+        styles=styles,
         tables=tables,
-        sft=sft_charts(metrics),
-        ppo=ppo_charts(metrics),
+        charts=ppo + sft_charts(subjects, styles),
+        more_of_ppo=more_of_ppo,
+        shaded=bool(ppo) and not many,
+        sampled=bool(samples),
         wording=wording,
+        written=written,
         style=_asset("report.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=json.dumps(browser | {"members": members}, separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     )
-    out = out or run.path / "report.html"
+    out = out or (Path("immo-report.html") if many else first.run.path / "report.html")
     try:
         write_atomically(out, page.encode(errors="backslashreplace"))
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Give --out another file.") from error
     return out
+
+
+def _styles(names: Sequence[str]) -> dict[str, str]:
+    """CSS classes. Once the colours run out, lines are dashed too."""
+    places = enumerate(dict.fromkeys(names))
+    return {name: f"m{place % _COLOURS} dash{place // _COLOURS % _DASHES}" for place, name in places}
 
 
 def _asset(name: str) -> str:

@@ -12,12 +12,7 @@ from immo.runtime import Role, Society
 from immo.tasks import Example, Task
 from immo.utils.files import append_lines
 from tests.evaluation.helpers import colour_of, colour_task, number_of, reason, scripted
-
-MARKUP = '</script><img src=x onerror="document.title=1"><b>&amp; {{ 7 * 7 }} <!--'
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
+from tests.report.runs import MARKUP, texts
 
 
 def clumsy(call):
@@ -54,13 +49,22 @@ def trained(run, add_eval, tmp_path):
 def test_stages_curves_and_groups(trained, open_report):
     page = open_report()
     assert texts(page, ".stages tbody th") == ["SFT monologue", "PPO monologue"]
-    assert texts(page, ".accuracy") == ["33.3%n = 6", "83.3%n = 6"]
+    assert texts(page, ".accuracy") == ["33.3%n = 6incomplete", "83.3%n = 6"]
     assert texts(page, ".change b") == ["+50.0 points, within noise"]
+    assert texts(page, ".change small") == [
+        "against SFT: monologue (incomplete)",
+        "-21.9 to 96.9, p = 0.375 by McNemar's exact test",
+    ]
+    assert "SFT: monologue. The result is incomplete" in page.text_content(".caution")
+    assert page.text_content(".remarks").count("Majority-class baseline: 33.3%") == 1
     assert [cell.partition("%")[0] for cell in texts(page, ".groups td")] == ["0.0", "66.7", "100.0", "66.7"]
     assert "Swapping the images of 6 problems takes them from 83.3%" in page.text_content(".remarks")
     gauge, whisker = (page.locator(name).last.bounding_box() for name in (".gauge", ".whisker"))
     assert (whisker["x"] - gauge["x"]) / gauge["width"] == pytest.approx(0.436, abs=0.005)
-    assert texts(page, ".band") == ["observer is training", "reasoner is training"]
+    assert [page.get_by_label(f"{member} is training").count() for member in ("observer", "reasoner")] == [
+        1,
+        1,
+    ]
     fills = page.locator(".band").evaluate_all("bands => bands.map(band => getComputedStyle(band).fill)")
     assert fills[0] != fills[1]
 
@@ -98,6 +102,16 @@ def test_one_problem_before_and_after_with_filters_and_search(trained, open_repo
     page.select_option("#show", "failed")
     assert listed() == [0]
     assert texts(page, ".reply") == ["ZeroDivisionError: division by zero"]
+
+
+def test_a_swapped_image_says_so(trained, open_report):
+    page, swapped = open_report(), "Swapped: another problem's image"
+    assert texts(page, "#detail figcaption") == []
+    page.select_option("#eval", label="PPO: monologue, images swapped")
+    assert texts(page, ".side h4") == ["PPO: monologue✓ right", "PPO: monologue, images swapped✗ wrong"]
+    assert texts(page, ".side figcaption") == ["The problem's own image", swapped]
+    page.select_option("#beside", "")
+    assert texts(page, "#detail figcaption") == [swapped]
 
 
 def test_a_phone_never_scrolls_sideways(trained, open_report):

@@ -9,14 +9,19 @@ from immo.runs.folder import Run
 
 
 def report_command(
-    run: Annotated[Path, Argument(help="A run folder.")],
-    out: Annotated[Path | None, path_option(metavar="FILE", help="Default: RUN/report.html.")] = None,
+    runs: Annotated[
+        list[Path], Argument(metavar="RUN...", help="A run folder, or several to set side by side.")
+    ],
+    out: Annotated[
+        Path | None,
+        path_option(metavar="FILE", help="Default: RUN/report.html; for several runs, immo-report.html."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a run's scores, curves and transcripts as one HTML file that works offline."""
+    """Write the scores, curves and transcripts of runs as one HTML file that works offline."""
     from immo.report import write_report
 
-    path = write_report(Run.open(run), out)
+    path = write_report(*map(Run.open, runs), out=out)
     if as_json:
         print_json({"report": str(path)})
     else:

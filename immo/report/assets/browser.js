@@ -1,5 +1,4 @@
-"use strict";
-// Text enters the page only as text nodes. Only one page of the list and one problem are ever drawn.
+// The transcript browser. Only one page of the list and one problem are ever drawn.
 
 const PAGE_SIZE = 50;
 const MARKS = { right: "✓", wrong: "✗", partly: "◐", unparsed: "?", failed: "!", unscored: "·" };
@@ -15,42 +14,22 @@ const PAIRED_FILTERS = {
   "lost": (episode, beside) => episode.score < beside.score,
 };
 
-const $ = (id) => document.getElementById(id);
-const data = JSON.parse($("data").textContent);
+const evals = new Map(data.evals.map((each) => [each.key, each]));
 let matches = [];
 let chosen = 0;
 
-function h(tag, className, ...children) {
-  const node = document.createElement(tag);
-  if (className) node.className = className;
-  node.append(...children.flat().filter((child) => child !== undefined && child !== false));
-  return node;
-}
-
-function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat());
-  return node;
-}
-
-function offer(select, options, wanted = select.value) {
-  select.replaceChildren(...options.map(([value, label]) => new Option(label, value)));
-  if (options.some(([value]) => String(value) === String(wanted))) select.value = wanted;
-}
-
-const shownEval = () => data.evals[$("eval").value];
-const besideEval = () => data.evals[$("beside").value];
+const shownEval = () => evals.get($("eval").value);
+const besideEval = () => evals.get($("beside").value);
 const problemOf = (episode) => data.problems[episode.problem];
-const colourOf = (member) => (data.members.includes(member) ? `m${data.members.indexOf(member) % 6}` : "plain");
+
+function episodeWithId(evaluation, id) {
+  evaluation.byId ??= new Map(evaluation.episodes.map((each) => [problemOf(each).id, each]));
+  return evaluation.byId.get(id);
+}
 
 // The evals of one table hold the same problems, but perhaps in another order.
-function counterpart(episode) {
-  const beside = besideEval();
-  if (!beside) return undefined;
-  beside.byId ??= new Map(beside.episodes.map((each) => [problemOf(each).id, each]));
-  return beside.byId.get(problemOf(episode).id);
-}
+const counterpart = (episode) => besideEval() && episodeWithId(besideEval(), problemOf(episode).id);
+const searchedById = () => episodeWithId(shownEval(), $("search").value.trim());
 
 function searchable(episode) {
   if (episode.words === undefined) {
@@ -61,166 +40,157 @@ function searchable(episode) {
   return episode.words;
 }
 
-function chooseEval() {
-  const index = Number($("eval").value);
-  const others = [...data.evals.entries()].filter(([i, each]) => i !== index && each.table === shownEval().table);
-  const above = others.findLast(([i, each]) => i < index && !each.swapped);
-  offer($("beside"), [["", "nothing"], ...others.map(([i, each]) => [i, each.label])], above?.[0] ?? "");
-  const groups = [...new Set(shownEval().episodes.flatMap((episode) => problemOf(episode).groups))].sort();
-  offer($("group"), [["", "all"], ...groups.map((name) => [name, name])]);
-  chooseBeside();
+function setControls(wanted) {
+  const usual = data.evals.findLast((each) => each.table === 0 && !each.swapped) ?? data.evals[0];
+  const shown = evals.get(wanted.get("eval")) ?? usual;
+  $("eval").value = shown.key;
+  const others = data.evals.filter((each) => each !== shown && each.table === shown.table);
+  offer($("beside"), [["", "nothing"], ...others.map(({ key, label }) => [key, label])], wanted.get("beside") ?? shown.baseline);
+  const filters = Object.keys({ ...FILTERS, ...(besideEval() && PAIRED_FILTERS) });
+  offer($("show"), filters.map((name) => [name, name]), wanted.get("show"));
+  const groups = [...new Set(shown.episodes.flatMap((episode) => problemOf(episode).groups))].sort();
+  offer($("group"), [["", "all"], ...groups.map((name) => [name, name])], wanted.get("group"));
+  $("search").value = wanted.get("search") ?? "";
 }
 
-function chooseBeside() {
-  offer($("show"), Object.keys({ ...FILTERS, ...(besideEval() && PAIRED_FILTERS) }).map((name) => [name, name]));
-  filter();
-}
-
+// The problem whose id is searched for comes first, whatever the other filters say.
 function filter() {
-  const before = matches[chosen]?.problem;
   const passes = FILTERS[$("show").value] ?? PAIRED_FILTERS[$("show").value];
-  const group = $("group").value;
-  const words = $("search").value.trim().toLowerCase();
+  const [group, words, exact] = [$("group").value, $("search").value.trim().toLowerCase(), searchedById()];
   matches = shownEval().episodes.filter((episode) => {
     const beside = counterpart(episode);
-    return passes(episode, beside)
+    return episode !== exact
+      && passes(episode, beside)
       && (!group || problemOf(episode).groups.includes(group))
       && (!words || [episode, beside].some((each) => each && searchable(each).includes(words)));
   });
+  if (exact) matches.unshift(exact);
   $("count").textContent = `${matches.length.toLocaleString("en")} of ${shownEval().episodes.length.toLocaleString("en")}`;
-  choose(Math.max(0, matches.findIndex((episode) => episode.problem === before)));
 }
 
-function choose(index, focus = false) {
+const placeOf = (id) => matches.findIndex((episode) => problemOf(episode).id === id);
+const chosenId = () => matches[chosen] && problemOf(matches[chosen]).id;
+
+function link() {
+  const [show, group, search] = [$("show").value, $("group").value, $("search").value];
+  return addressWith("transcripts", {
+    eval: $("eval").value,
+    beside: $("beside").value,
+    show: show === "all" ? undefined : show,
+    group: group || undefined,
+    search: search || undefined,
+    id: chosenId(),
+  });
+}
+
+function drawFromAddress() {
+  const wanted = address();
+  setControls(wanted);
+  filter();
+  const place = wanted.has("id") ? placeOf(wanted.get("id")) : 0;
+  choose(place);
+  const lost = wanted.has("eval") && !evals.has(wanted.get("eval")) ? "eval" : place < 0 && "id";
+  if (lost) $("detail").prepend(h("p", "lost", `The link's ${lost}, ${wanted.get(lost)}, is not here. This is another.`));
+}
+
+function choose(index) {
+  const focused = $("list").contains(document.activeElement);
   chosen = Math.max(0, Math.min(index, matches.length - 1));
   const start = chosen - (chosen % PAGE_SIZE);
   const page = matches.slice(start, start + PAGE_SIZE);
   $("list").replaceChildren(...page.map((episode, i) => listEntry(episode, start + i)));
   $("page").textContent = page.length ? `${start + 1} to ${start + page.length}` : "";
-  $("previous").disabled = start === 0;
-  $("next").disabled = start + PAGE_SIZE >= matches.length;
-  $("previous").onclick = () => choose(start - PAGE_SIZE);
-  $("next").onclick = () => choose(start + PAGE_SIZE);
+  pageButton($("previous"), start - PAGE_SIZE);
+  pageButton($("next"), start + PAGE_SIZE);
   $("detail").replaceChildren(...(page.length ? detail(matches[chosen]) : [h("p", "quiet", "Nothing matches.")]));
   const current = $("list").querySelector("[aria-current=true]");
-  if (focus) current?.focus();
-  else if (current) $("list").scrollTop = current.offsetTop - $("list").clientHeight / 2;
+  if (!current) return;
+  const top = current.offsetTop - $("list").scrollTop;
+  if (top < 0 || top + current.offsetHeight > $("list").clientHeight) $("list").scrollTop = current.offsetTop - $("list").clientHeight / 2;
+  if (focused) current.focus({ preventScroll: true });
 }
 
+// Chosen by the reader, who should then see it.
+function pick(index, replace = false) {
+  choose(index);
+  go(link(), replace);
+  const { top, bottom } = $("detail").firstChild.getBoundingClientRect();
+  // A picture that is still loading has no height yet, so leave it half of the window.
+  if (top < 0 || top > innerHeight / 2 || bottom > innerHeight) $("browser").scrollIntoView();
+}
+
+// A button that is really disabled would lose the keyboard's focus.
+function pageButton(button, start) {
+  const exists = start in matches;
+  button.setAttribute("aria-disabled", !exists);
+  button.onclick = () => exists && pick(start);
+}
+
+// Tab stops only at the chosen entry, and the arrow keys reach the others.
 function listEntry(episode, index) {
   const marks = [counterpart(episode), episode].filter(Boolean).map(({ verdict }) =>
     Object.assign(h("span", `mark ${verdict}`, MARKS[verdict]), { title: verdict }));
-  const button = h("button", "", marks, h("span", "", problemOf(episode).question));
+  const { id, question } = problemOf(episode);
+  const button = h("button", "", marks, Object.assign(h("span", "id", id), { title: id }), h("span", "", question));
   button.setAttribute("aria-current", index === chosen);
-  button.onclick = () => choose(index, true);
+  button.tabIndex = index === chosen ? 0 : -1;
+  button.onclick = () => pick(index);
   return h("li", "", button);
 }
 
 function detail(episode) {
-  const { id, question, hint, choices, answer, groups } = problemOf(episode);
+  const problem = problemOf(episode);
   const beside = counterpart(episode);
-  const options = choices.length || answer === null ? choices : [answer];
-  const statement = h("div", "",
-    h("small", "", [id, ...groups].join(" · ")),
-    h("h3", "", question),
-    hint !== "" && h("p", "quiet", hint),
-    h("ul", "choices", options.map((text) => (text === answer ? h("li", "right", `✓ ${text}`) : h("li", "", text)))));
-  const sides = [beside && side(besideEval(), beside, episode.pictures), side(shownEval(), episode, episode.pictures)];
-  return [h("div", "problem", pictures(episode.pictures), statement), h("div", "sides", sides)];
+  const anchor = Object.assign(h("a", "", problem.id), { href: link(), title: "A link to this problem" });
+  const heading = [anchor, ...problem.groups.map((group) => ` · ${group}`)];
+  // Where the two saw different pictures, each side shows its own.
+  const apart = beside !== undefined && String(beside.pictures) !== String(episode.pictures);
+  const seen = (evaluation, { pictures: places }) =>
+    pictures(places, evaluation.swapped ? "Swapped: another problem's image" : apart ? "The problem's own image" : "");
+  const sides = [[besideEval(), beside], [shownEval(), episode]].filter(([, each]) => each);
+  return [
+    statement(problem, heading, !apart && seen(shownEval(), episode)),
+    h("div", "sides", sides.map(([evaluation, each]) => side(evaluation, each, apart && seen(evaluation, each)))),
+  ];
 }
 
-// Several pictures of a problem are labelled with the marks by which its text names them.
-function pictures(places) {
-  if (places.length < 2) return places.map(picture);
-  const figures = places.map((place, i) => h("figure", "", picture(place), h("figcaption", "", `<image ${i + 1}>`)));
-  return h("div", "pictures", figures);
-}
-
-function picture(place) {
-  const source = data.pictures[place];
-  if (!source) return h("p", "quiet", "(The picture's file is missing.)");
-  // Only very small pictures are stored as PNG.
-  const className = source.startsWith("data:image/png") ? "picture tiny" : "picture";
-  return Object.assign(h("img", className), { src: source, alt: "The picture" });
-}
-
-function side(evaluation, episode, picturesAbove) {
-  const { verdict, reply, error, notes, heardBy } = episode;
+function side(evaluation, episode, shownPictures) {
+  const { verdict, notes, heardBy } = episode;
   return h("div", `side ${verdict}`,
     h("h4", "", evaluation.label, h("b", "", `${MARKS[verdict]} ${verdict}`)),
-    String(episode.pictures) !== String(picturesAbove) && pictures(episode.pictures),
+    shownPictures,
     heardBy && network(episode),
-    episode.turns.map((turn, i) => bubble(turn, heardBy?.[i])),
+    episode.turns.map(([speaker, text, places, thought], i) => bubble({ ...data.speakers[speaker], text, places, thought }, heardBy?.[i])),
     (episode.votes ?? []).map(votes),
     notes && h("details", "", h("summary", "", "Notes"), h("pre", "", notes)),
-    h("p", "reply", error ?? `Final answer: ${reply}`));
+    ending(episode));
 }
 
-function bubble([speaker, text, places = [], thought = ""], listeners = []) {
-  const { role, member, kind, sees } = data.speakers[speaker];
-  const about = `${role === member ? "" : ` (${member})`} · ${kind}${listeners.length ? ` → ${listeners.join(", ")}` : ""}`;
-  return h("div", `turn ${colourOf(member)}${sees ? " sees" : ""}`,
-    h("small", "", h("b", "", role), about),
-    places.length > 0 && h("div", "pictures", places.map(picture)),
-    thought !== "" && h("details", "thought", h("summary", "", "Thought"), h("p", "quiet", thought)),
-    text ? h("p", "", text) : h("p", "quiet", "(nothing)"));
-}
-
-function votes([name, counts, abstentions]) {
-  const rows = abstentions ? [...counts, ["(abstained)", abstentions]] : counts;
-  const total = rows.reduce((sum, [, count]) => sum + count, 0) || 1;
-  return h("div", "votes", h("small", "", name), h("ul", "", rows.map(([option, count]) => {
-    const bar = h("i");
-    bar.style.width = `${(100 * count) / total}%`;
-    return h("li", "", h("span", "", option), bar, h("b", "", String(count)));
-  })));
-}
-
-// Roles on a ring, with an arrow from each speaker to each listener: thicker for more turns.
-function network({ turns, heardBy }) {
-  const speakers = turns.map(([speaker]) => data.speakers[speaker]);
-  const members = new Map(speakers.map(({ role, member }) => [role, member]));
-  const roles = [...members.keys()];
-  const seat = (role) => {
-    const angle = 2 * Math.PI * (roles.indexOf(role) / roles.length) + Math.PI / roles.length - Math.PI / 2;
-    return [180 + 105 * Math.cos(angle), 85 + 62 * Math.sin(angle)];
+if ($("transcripts")) {
+  $("eval").append(...data.tables.map((title, table) => {
+    const options = data.evals.filter((each) => each.table === table).map(({ key, label }) => new Option(label, key));
+    return Object.assign(h("optgroup", "", options), { label: title });
+  }));
+  $("eval").onchange = $("beside").onchange = $("show").onchange = $("group").onchange = (event) => {
+    const wanted = new URLSearchParams(link().slice(1));
+    if (event.target === $("eval")) wanted.delete("beside");
+    setControls(wanted);
+    filter();
+    choose(placeOf(wanted.get("id")));
+    go(link());
   };
-  const edge = (from, to) => {
-    const count = heardBy.filter((listeners, i) => speakers[i].role === from && listeners.includes(to)).length;
-    if (!count) return [];
-    const [[x1, y1], [x2, y2]] = [seat(from), seat(to)];
-    const length = Math.hypot(x2 - x1, y2 - y1);
-    const [dx, dy] = [(x2 - x1) / length, (y2 - y1) / length];
-    const at = (along, aside) => `${x1 + dx * along - dy * aside},${y1 + dy * along + dx * aside}`;
-    return [
-      svg("path", { class: "edge", "stroke-width": Math.min(3.5, 0.6 + count / 2), d: `M${at(11, 4)} L${at(length - 18, 4)}` },
-        svg("title", {}, `${from} to ${to}: ${count}`)),
-      svg("path", { d: `M${at(length - 11, 4)} L${at(length - 19, 0.5)} L${at(length - 19, 7.5)}Z` }),
-    ];
+  // A search is one step of the history, however many letters it has.
+  $("search").oninput = () => {
+    const before = chosenId();
+    filter();
+    choose(searchedById() ? 0 : placeOf(before));
+    go(link(), address().has("search") && $("search").value !== "");
   };
-  const node = (role) => {
-    const [x, y] = seat(role);
-    return [
-      svg("circle", { class: colourOf(members.get(role)), cx: x, cy: y, r: 7 }),
-      svg("text", { x, y: y < 85 ? y - 12 : y + 20, "text-anchor": "middle" }, role),
-    ];
+  $("list").onkeydown = (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (!step) return;
+    event.preventDefault();
+    pick(chosen + step, true);
   };
-  return svg("svg", { class: "network", viewBox: "0 0 360 175", role: "img", "aria-label": "Who spoke to whom" },
-    roles.flatMap((from) => roles.flatMap((to) => edge(from, to))), roles.flatMap(node));
+  follow("transcripts", drawFromAddress);
 }
-
-$("eval").append(...data.tables.map((title, table) => {
-  const options = data.evals.flatMap((each, i) => (each.table === table ? [new Option(each.label, i)] : []));
-  return Object.assign(h("optgroup", "", options), { label: title });
-}));
-$("eval").value = Math.max(0, data.evals.findLastIndex((each) => each.table === 0 && !each.swapped));
-$("eval").onchange = chooseEval;
-$("beside").onchange = chooseBeside;
-$("show").onchange = $("group").onchange = $("search").oninput = filter;
-$("list").onkeydown = (event) => {
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  if (!step) return;
-  event.preventDefault();
-  choose(chosen + step, true);
-};
-chooseEval();

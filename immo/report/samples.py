@@ -1,0 +1,53 @@
+"""The episodes that PPO kept while it ran, by step and by problem, as the page reads them."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+from immo.report.pictures import PictureStore
+from immo.report.subjects import Subject
+from immo.runs.samples import read_samples
+from immo.runs.transcripts import problem_from_json
+from immo.utils.files import Record
+
+
+def sampled_steps(subject: Subject, pictures: PictureStore) -> list[Record]:
+    def problem_of(records: list[Record]) -> Record:
+        first = records[0]
+        images = problem_from_json(first, subject.run.path).images
+        return {key: first[key] for key in ("id", "question", "hint", "choices", "answer")} | {
+            "pictures": [pictures.place(image) for image in images],
+            "rollouts": [_rollout(record) for record in records],
+        }
+
+    steps = groupby(read_samples(subject.run.path), lambda record: (record["step"], record["member"]))
+    return [
+        {
+            "step": step,
+            "member": member,
+            "problems": [problem_of(list(same)) for _, same in groupby(records, lambda record: record["id"])],
+        }
+        for (step, member), records in steps
+    ]
+
+
+def _rollout(record: Record) -> Record:
+    parts = {"By name": record["rewards"], "By role": record["role_rewards"]}
+    return {
+        "rollout": record["rollout"],
+        "reward": "not learnt from" if record["reward"] is None else f"reward {record['reward']:.4g}",
+        "parts": [f"{title}: {_listed(rewards)}" for title, rewards in parts.items() if rewards],
+        "reply": record["reply"],
+        "error": record["error"],
+        "turns": [_turn(turn) for turn in record["turns"]],
+    }
+
+
+def _listed(rewards: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {reward:.4g}" for name, reward in rewards.items())
+
+
+def _turn(turn: Record) -> Record:
+    remarks = [key.replace("_", " ") for key in ("cut_off", "replayed") if turn.get(key)]
+    remarks += [f"reward {turn['reward']:.4g}"] if "reward" in turn else []
+    said = {key: turn[key] for key in ("role", "member", "kind", "text", "thought") if key in turn}
+    return said | ({"remarks": remarks} if remarks else {})
