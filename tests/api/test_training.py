@@ -36,11 +36,17 @@ def test_a_society_data_and_a_reward_of_ones_own_train_and_resume(warm, tmp_path
     assert same(weights(resumed.folder / "ppo"), weights(unbroken.folder / "ppo"))
 
 
-def test_a_later_process_is_asked_for_the_function(warm, cli, monkeypatch):
+def test_a_later_process_is_asked_for_the_function(warm, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("immo.utils.plugins._given", {})
     refused = cli("eval", "--run", warm.folder, "--task", "shapes")
     assert refused.code == 2 and "Pass check again" in refused.err
     assert len(immo.load(warm.folder).playing(check).ask(None, "1+1").turns) == 2
+
+    assert cli("report", warm.folder).code == 0
+    society = f"{check.__code__.co_filename}:check"
+    assert cli("export", warm.folder, "--society", society, "--out", tmp_path / "export").code == 0
+    exported = immo.load(tmp_path / "export", trust=True)
+    assert exported.ask(None, "1+1").answer == warm.mind.playing(check).ask(None, "1+1").answer
 
 
 def test_the_command_and_the_function_give_the_same_run(warm, cli, tmp_path):

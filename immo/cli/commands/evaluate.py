@@ -131,7 +131,7 @@ def compare_command(
 
 
 def _compare_many(folders: list[Path], as_json: bool) -> None:
-    results = [
+    results: list[Record] = [
         EvalFolder(folder).result()
         | {"folder": str(folder), "versus_first": versus(folders[0], folder) if place else None}
         for place, folder in enumerate(folders)

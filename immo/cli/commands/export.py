@@ -3,7 +3,15 @@ from typing import Annotated
 
 from typer import Argument
 
-from immo.cli.options import JsonOption, StageOption, TrustOption, path_option
+from immo.cli.options import (
+    JsonOption,
+    SetOption,
+    SocietyOption,
+    StageOption,
+    TrustOption,
+    flags,
+    path_option,
+)
 from immo.cli.output import print_json, print_table, print_text
 from immo.ensemble import open_ensemble
 from immo.runs.folder import Run
@@ -13,11 +21,14 @@ def export(
     run: Annotated[Path, Argument(metavar="RUN", help="The run folder.")],
     out: Annotated[Path | None, path_option(metavar="FOLDER", help="Default: RUN/export.")] = None,
     stage: StageOption = None,
+    society: SocietyOption = None,
+    overrides: SetOption = None,
     trust: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder that --run opens on any machine, and whose parts peft, transformers and TRL read."""
-    source, ensemble = Run.open(run), open_ensemble(run=run, stage=stage, trust=trust)
+    source, changes = Run.open(run), flags({"society": society})
+    ensemble = open_ensemble(run=run, stage=stage, changes=changes, overrides=overrides or (), trust=trust)
     from immo.export import export_run
 
     folder = out or source.path / "export"
