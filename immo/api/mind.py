@@ -161,9 +161,9 @@ class Mind:
         ):
             rest = iter(given)
             first = list(islice(rest, 1))
-            given = chain(first, rest)
             if all(isinstance(problem, Problem) for problem in first):
-                return given
+                return chain(first, rest)
+            given = chain(first, rest)
         with named(given) as name:
             return [example.problem for example in load_task(name, self.ensemble.config.data, ALL).examples]
 

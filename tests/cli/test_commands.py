@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import transformers as hf
 
@@ -57,9 +59,10 @@ def test_the_demo_runs_every_stage_and_writes_a_report(cli, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(("rank", "printed"), [("0", "{}\n"), ("1", "")])
 def test_only_the_first_process_prints_a_stages_summary(cli, tmp_path, monkeypatch, rank, printed):
-    monkeypatch.setattr("immo.training.pipeline.sft", lambda _: {})
+    monkeypatch.setattr("immo.cli.commands.train.sft", lambda *_, **__: SimpleNamespace(summary={}))
     monkeypatch.setenv("RANK", rank)
-    assert cli("sft", "--out", tmp_path, "--json").out == printed
+    outcome = cli("sft", "--out", tmp_path, "--json")
+    assert (outcome.code, outcome.out) == (0, printed)
 
 
 def test_a_dry_run_at_the_papers_shapes_fits_24_gb_and_loads_nothing(cli, tmp_path):
