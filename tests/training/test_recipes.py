@@ -224,3 +224,12 @@ def test_a_mini_batch_without_an_advantage_takes_no_step(replies):
 def test_a_misplaced_setting_gets_its_cure(setting, message):
     with pytest.raises(UserError, match=message):
         load_config("tiny", [setting])
+
+
+def test_the_ablation_runs_the_documented_recipes():
+    from benchmarks import ablation
+
+    rows = {row.label: row for row in ablation.ROWS.values()}
+    for name, documented in RECIPES.items():
+        settings = load_config("tiny", [setting.format() for setting in rows[name].ppo]).ppo
+        assert documented.items() <= settings.model_dump().items()
