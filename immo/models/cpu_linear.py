@@ -1,6 +1,7 @@
 """Frozen linear layers on x86 CPUs, through oneDNN. torch's default kernels are much slower on AMD."""
 
 import platform
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 _SMALLEST_WEIGHT = 2**16
 # Packing is faster still, but holds a second copy of the weights.
 _LARGEST_PACKED_MODEL_BYTES = 4 * 2**30
+_VISION_MLPS = ("Idefics3VisionMLP", "SmolVLMVisionMLP")
 
 
 def speed_up_frozen_linears(model: nn.Module) -> None:
@@ -24,10 +26,22 @@ def speed_up_frozen_linears(model: nn.Module) -> None:
             and module.weight.dtype in (torch.float32, torch.bfloat16)
         ):
             module.forward = _FrozenLinear(module.weight, module.bias, pack)  # type: ignore[method-assign]
+    mlp: Any
+    for mlp in model.modules():
+        if type(mlp).__name__ in _VISION_MLPS and mlp.config.hidden_act == "gelu_pytorch_tanh":
+            mlp.forward = partial(_vision_mlp, mlp)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], ""))
+def _vision_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """On its own, the activation takes as long as the product before it. oneDNN does both in that time."""
+    if isinstance(mlp.fc1.forward, _FrozenLinear) and not x.requires_grad:
+        return torch.as_tensor(mlp.fc2(mlp.fc1.forward.multiply(x, gelu=True)))
+    return torch.as_tensor(type(mlp).forward(mlp, x))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    after, kind = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, after, [], kind))
 
 
 class _FrozenLinear:
@@ -40,13 +54,13 @@ class _FrozenLinear:
             return torch.as_tensor(_WithInputGradient.apply(input, self))  # type: ignore[no-untyped-call]
         return self.multiply(input)
 
-    def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
+    def multiply(self, x: Tensor, transposed: bool = False, gelu: bool = False) -> Tensor:
         weight, bias = (self._weight.t(), None) if transposed else (self._weight, self._bias)
         if not x.numel() or (transposed and not self._pack):
             return nn.functional.linear(x, weight, bias)
         if self._pack and transposed not in self._packed:
             self._packed[transposed] = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), None)
-        return _linear(x, self._packed.get(transposed, weight), bias)
+        return _linear(x, self._packed.get(transposed, weight), bias, gelu)
 
 
 class _WithInputGradient(torch.autograd.Function):

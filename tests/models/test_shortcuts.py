@@ -8,10 +8,12 @@ import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionMLP
 
 from immo.agents.local import LocalAgent
 from immo.config.members import MemberSettings
 from immo.core.episode import ImageRef, Reply, Turn
+from immo.models.cpu_linear import speed_up_frozen_linears
 from immo.models.fused import fuse_lora, fuse_norms
 from immo.models.replies import Draft
 from tests import tiny
@@ -35,6 +37,15 @@ def test_fused_layers_give_the_outputs_and_gradients_of_peft_and_transformers():
     fuse_lora(model), fuse_norms(model)
     assert peft.tuners.lora.Linear not in map(type, model.modules())
     torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fused_vision_mlp_equals_transformers():
+    torch.manual_seed(0)
+    shape = hf.Idefics3VisionConfig(hidden_size=256, intermediate_size=256, num_attention_heads=4)
+    mlp, x = Idefics3VisionMLP(shape).requires_grad_(False), torch.randn(2, 5, 256)
+    expected = mlp(x)
+    speed_up_frozen_linears(mlp)
+    torch.testing.assert_close(mlp(x), expected, atol=1e-5, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
