@@ -14,7 +14,7 @@ def fuse_norms(model: nn.Module) -> None:
     """On a GPU, torch has one kernel for what transformers does in eight."""
     for module in model.modules():
         if type(module).__name__ in _RMS_NORMS and type(module).__module__.startswith("transformers.models."):
-            module.forward = partial(_rms_norm, module)  # type: ignore[method-assign]
+            module.forward = partial(_rms_norm, module)
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:

@@ -52,11 +52,11 @@ def paged_attention(
     tokens_RQ = torch.minimum(starts[:-1, None] + torch.arange(longest), starts[1:, None] - 1)
     table_RW = table_RW[:, : int(positions_N.max()) + 1]
     visible_RQW = torch.arange(table_RW.shape[1]) <= positions_N[tokens_RQ][..., None]
-    parts = (
+    query, keys, values = (
         part.transpose(1, 2) for part in (query_NHD[tokens_RQ], keys_SHD[table_RW], values_SHD[table_RW])
     )
     attended_RHQD = torch.nn.functional.scaled_dot_product_attention(
-        *parts, attn_mask=visible_RQW[:, None], scale=scale, enable_gqa=True
+        query, keys, values, attn_mask=visible_RQW[:, None], scale=scale, enable_gqa=True
     )
     return torch.empty_like(query_NHD).index_put_((tokens_RQ,), attended_RHQD.transpose(1, 2))
 

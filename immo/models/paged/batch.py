@@ -93,7 +93,8 @@ class PagedBatch:
             prompts[key], before = _Prompt(context, max(len(cached), shared), cached), key
 
         count = sum(len(key) - prompt.known for key, prompt in prompts.items()) + room * len(keys)
-        free = self._cache.allocate(count, [each.slots for each in (*self._rows, *prompts.values())])
+        live = [row.slots for row in self._rows] + [prompt.slots for prompt in prompts.values()]
+        free = self._cache.allocate(count, live)
         previous = NO_SLOTS
         for key, prompt in prompts.items():
             known = prompt.slots if len(prompt.slots) == prompt.known else previous[: prompt.known]

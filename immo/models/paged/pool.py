@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -45,7 +44,7 @@ class Pool:
         text = family.text_config
         heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
         width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        self._empty = torch.empty(0, heads, width, dtype=family.model.dtype, device=family.device)
+        self._empty: Tensor = family.language_model.get_input_embeddings().weight.new_empty(0, heads, width)
         self._count = 2 * text.num_hidden_layers
         self.slot_bytes: int = self._count * heads * width * self._empty.itemsize
         self.caches: WeakSet[SlotCache] = WeakSet()

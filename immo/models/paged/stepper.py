@@ -1,6 +1,8 @@
 """One token for every row, in a few fixed shapes. On a GPU each shape is replayed as a CUDA graph."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -98,12 +100,26 @@ class Stepper:
         return logits_RV
 
     def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        self._logits()  # Kernels cannot be loaded during a capture.
-        graph = torch.cuda.CUDAGraph()
+        stream, graph = _capture_stream(self._device), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._logits()  # Kernels and workspaces cannot be set up during a capture.
         memory = next((other.pool() for other, _ in self._graphs.values()), None)
         # Other threads may use the GPU meanwhile.
-        with torch.cuda.graph(graph, memory, _capture_stream(self._device), "thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, memory, stream, "thread_local"):
             return graph, self._logits()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an unloaded member's graphs would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache
