@@ -18,6 +18,7 @@ from immo.models.adapters import StartingAdapter, adapter_tensors, load_into
 from immo.models.failures import explaining_load_errors
 from immo.models.families import Family, GeneralVlm
 from immo.models.features import FeatureCache, HashedImage
+from immo.models.fused import fuse_lora
 from immo.models.loading import load_family
 from immo.models.own_inputs import OwnInputs
 from immo.models.states import states_of
@@ -84,6 +85,8 @@ class Base:
         except ValueError as error:
             raise UserError(f"peft cannot put this adapter on {label}: {error}") from error
         self._switch(name)
+        if self.family.device.type == "cuda":
+            fuse_lora(self.family.model)
         for path, parameter in self.adapter_parameters(name).items():
             if ".lora_" in path:
                 parameter.data = parameter.data.float()

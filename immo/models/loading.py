@@ -18,6 +18,7 @@ from immo.models.cpu_linear import speed_up_frozen_linears
 from immo.models.devices import choose_device, choose_dtype, has_bfloat16
 from immo.models.failures import explaining_load_errors
 from immo.models.families import Family, family_of
+from immo.models.fused import fuse_norms
 from immo.models.int8 import keep_inputs_unrounded
 from immo.models.processors import load_processor
 from immo.utils.errors import UserError, import_extra
@@ -92,6 +93,8 @@ def load_family(
     if settings.gradient_checkpointing:
         model.activation_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()  # Only the reentrant kind needs that.
+    if device.type == "cuda":
+        fuse_norms(model)
     if device.type == "cpu":
         attend_without_repeating(family.text_config)
         emulated = model.dtype == torch.bfloat16 and not has_bfloat16(device)
