@@ -17,6 +17,7 @@ from immo.cli.commands import (
     predict,
     report,
     serve,
+    settings,
     society,
     sweep,
     train,
@@ -57,6 +58,7 @@ def build_app() -> typer.Typer:
     app.command("compare")(evaluate.compare_command)
     app.command("sweep")(sweep.sweep_command)
     app.command("inspect")(inspect.inspect)
+    app.command("settings")(settings.settings)
     app.command("ask")(ask.ask)
     app.command("predict")(predict.predict_command)
     app.command("report")(report.report_command)

@@ -16,11 +16,11 @@ class DataSettings(Settings):
     path: str | None = None
     """A benchmark's folder, or a folder of such folders (--data). Default: the Hub."""
     images: str | None = None
-    """The folder of images, when they are not where the benchmark or your file leads one to expect."""
+    """The folder of images. Default: the benchmark's own, or beside your file."""
     direct_answer: bool = False
     """Ask A-OKVQA without its choices, and score it against the annotators' ten answers."""
     choice_images: bool = False
-    """Also show the pictures of ScienceQA's choices, which published scores do without."""
+    """Also show the pictures of ScienceQA's choices. Published scores do not use them."""
     question: Text | None = None
     """The question for plain labelled photos, rows without one, and an image sent alone (--question)."""
     choices: tuple[Text, ...] = ()
@@ -28,7 +28,7 @@ class DataSettings(Settings):
     columns: dict[Column, str | tuple[str, ...] | None] = {}  # noqa: RUF012
     """Your file's name for a column or COLUMN.FIELD, or null for none. `choices` and `image` may be lists."""
     answer_format: AnswerFormat | None = None
-    """What the answer column holds. Default: the one reading that fits; two that differ are refused."""
+    """What the answer column holds: a choice's text, letter or position. Default: detected."""
     choice_separator: Annotated[str, Field(min_length=1)] | None = None
     """What separates the choices within one cell. Default: the first of | newline ; , that the file uses."""
     sheet: str | None = None
@@ -42,7 +42,7 @@ class DataSettings(Settings):
     test_share: Share = 0.1
     """The share of images held out for `immo eval`, where your file has no split column."""
     split_seed: int = 0
-    """Seeds those hold-outs and eval's --limit, so that runs with different `seed`s share one test set."""
+    """Seeds the held-out shares and eval's --limit, so that runs with other `seed`s share one test set."""
 
     @field_validator("choices", mode="before")
     @classmethod

@@ -25,7 +25,7 @@ class EndpointSettings(Settings):
     """With vllm, the server continues a started reply and keeps to the choices, as a local member does.
     With ollama, its own API is used, so that it cuts no prompt and drops no image unnoticed."""
     extra_body: dict[str, JsonValue] = {}  # noqa: RUF012
-    """Fields laid over every request. A null takes that field out."""
+    """Fields to add to every request, or to replace in it. A null removes that field."""
     concurrency: PositiveInt = 8
     """The most requests under way at once."""
     timeout: PositiveFloat = 120

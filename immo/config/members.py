@@ -39,7 +39,7 @@ class BuildSettings(Settings):
 
 class MemberSettings(Settings):
     kind: Literal["language", "painter", "designer", "clip", "simulator"] = "language"
-    """What `model` is: a language model, with or without vision, or one of the frozen makers."""
+    """What `model` is. Only a language model, with or without vision, can be trained."""
     model: str | None = None
     """The Hub name or folder of a model or a LoRA adapter; with `endpoint`, the server's name for it."""
     build: BuildSettings | None = None
@@ -55,36 +55,39 @@ class MemberSettings(Settings):
     person: bool = False
     """A person types the replies at the terminal."""
     society: str | None = None
-    """The member is a whole society."""
+    """The member is a whole society: a built-in's name, or `file.py:function`."""
     settings: dict[str, Any] = {}  # noqa: RUF012
-    """With `society` or `kind`: its settings."""
+    """The settings of that `society`, or of a painter, designer or simulator."""
     cast: dict[str, str | list[str]] = {}  # noqa: RUF012
     """With `society`: its cast."""
 
     lora: LoraSettings | None = LoraSettings()
-    """The adapter that training adds. With null, all weights train. An adapter as `model` keeps its shape."""
+    """The adapter that training adds. With null, all weights train.
+
+    If `model` is itself an adapter, it keeps its own rank and targets.
+    """
     train_vision: bool = False
     """With `lora: null`, train the vision layers too. Their features are then never cached."""
     max_new_tokens: PositiveInt = 32
     """The longest reply, where the society sets no limit of its own."""
     thinking: bool | None = None
-    """Whether a local thinking model thinks before it replies. Default: as its chat template has it."""
+    """Whether a thinking model thinks before it replies. Default: what its template or server chooses."""
     max_thought_tokens: PositiveInt = 512
-    """The longest thought, beside `max_new_tokens`. A longer one is closed, and the reply follows."""
+    """The longest thought, in addition to `max_new_tokens`. A longer one is cut, and the reply follows."""
     template_arguments: dict[str, Any] = {}  # noqa: RUF012
     """Further variables for the chat template, such as `reasoning_effort`."""
     max_prompt_tokens: PositiveInt = 2048
     """A longer prompt loses its oldest context. The model's own limit also applies."""
     image_size: PositiveInt | None = None
-    """An image's side in pixels, where the model allows a choice; or that of a square of the same area."""
+    """Scale images to this many pixels a side or, for a model that takes any shape, to that area."""
     processor_arguments: dict[str, Any] = {}  # noqa: RUF012
-    """For the processor of a model of the general family, such as InternVL's `max_patches`."""
+    """Further arguments for a vision model's processor, such as InternVL's `max_patches`."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is bfloat16 on a GPU that has it (with `lora: null`, by autocast), otherwise float32.
+    """The weights' precision. auto is bfloat16 on a GPU that has it, and otherwise float32.
 
-    A CPU without bfloat16 uses float32 for it.
+    With `lora: null`, auto keeps float32 weights under autocast. A CPU without bfloat16 always uses float32.
     """
     sampler_dtype: Literal["float32", "bfloat16"] | None = None
     """Sample from a second copy of the model in this precision, which is given each update's weights."""

@@ -27,7 +27,7 @@ class Config(Settings):
     societies: dict[str, dict[str, Any]] = {}  # noqa: RUF012
     """Each society's settings, under its name."""
     cast: dict[str, str | list[str]] = {}  # noqa: RUF012
-    """Role to member(s). Other roles go to the member of their name, else to `observer` or `reasoner`."""
+    """Which members play each role. Default: the member of that name, or else `observer` or `reasoner`."""
     episode: EpisodeSettings = EpisodeSettings()
     tools: ToolSettings = ToolSettings()
     data: DataSettings = DataSettings()

@@ -43,13 +43,13 @@ class PrepSettings(Settings):
     attempts: PositiveInt = 3
     """Tries per problem before it is rejected."""
     temperature: PositiveFloat = 0.7
-    """For every try but the first, which is greedy."""
+    """The teacher's temperature when it tries again. Its first try is greedy."""
     min_accepted: Share = 0.2
-    """Stop if a smaller share is accepted once `patience` problems are done."""
+    """Stop prep if less than this share of the dialogues is accepted."""
     patience: PositiveInt = 32
-    """See `min_accepted`."""
+    """Problems to try before `min_accepted` is checked."""
     direct_share: Share = 0.1
-    """The share of problems that also get a dialogue without an image, the Observer's part as context."""
+    """The share of problems that get a second dialogue, with the Observer's words in place of the image."""
     width: PositiveSize = Auto(16)
     """Problems under way at once. auto fills the members' batches on a GPU, and is 16 without one."""
 
@@ -60,7 +60,7 @@ class CheckpointSettings(Settings):
     every_minutes: PositiveFloat = 5
     """Save after this much time."""
     keep: Annotated[int, Field(ge=2)] = 2
-    """Checkpoints kept. At least two, so that a torn one has a fallback."""
+    """Checkpoints kept. At least two, in case the newest is damaged."""
 
 
 def for_member(value: Number | dict[str, Number], member: str) -> Number:
@@ -76,7 +76,7 @@ class UpdateSettings(Settings):
     members: list[str] | None = None
     """Who trains, in this order. Default: every local member that speaks, in order of first speaking."""
     learning_rate: PositiveFloat | ByMember[PositiveFloat] = 1e-4
-    """One rate, or one by member (those not named get the smallest)."""
+    """One rate, or one by member: {reasoner: 1e-4}. A member that is not named gets the smallest."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this norm."""
     micro_batch_tokens: PositiveSize = Auto(2048)
@@ -92,7 +92,7 @@ class SftSettings(UpdateSettings):
     limit: PositiveInt | None = None
     """Take a seeded sample of this many dialogues."""
     epochs: PositiveFloat | ByMember[PositiveFloat] = 1.0
-    """Passes over the dialogues: one number, or one by member (those not named get the smallest)."""
+    """Passes over the dialogues: one number, or one by member, as for `learning_rate`."""
     batch_size: PositiveInt = 16
     """Dialogues in one optimizer step."""
     warmup_steps: NonNegativeInt = 10
@@ -107,11 +107,11 @@ class PpoSettings(UpdateSettings):
     start: Literal["sft", "base"] = "sft"
     """The weights that PPO starts from, which are also its KL reference."""
     limit: PositiveInt | None = None
-    """Take a seeded sample of this many training problems; for a member that sees, of those with an image."""
+    """Take a seeded sample of this many training problems. A vision member gets only those with images."""
     epochs: PositiveInt = 2
     """Epochs in all. Each trains one member, and the members take turns."""
     epoch_size: PositiveInt | ByMember[PositiveInt] | None = None
-    """Problems in one epoch, or that by member (those not named get the smallest). Default: all."""
+    """Problems in one epoch: one number, or one by member, as for `learning_rate`. Default: all."""
     max_minutes: PositiveFloat | None = None
     """A cap on training time, divided evenly among the epochs. Each takes at least one step."""
     batch_size: PositiveInt = 64
@@ -127,7 +127,7 @@ class PpoSettings(UpdateSettings):
     frozen_temperature: NonNegativeFloat = 0.0
     """The other members' temperature. 0 is greedy, as in eval."""
     advantage: Literal["gae", "group", "branch"] = "gae"
-    """gae uses a value head; group compares a problem's rollouts; branch, one turn's alternatives."""
+    """gae uses a value head. group compares a problem's rollouts. branch compares samples of one turn."""
     group_size: Annotated[int, Field(ge=2)] = 4
     """Rollouts of each problem, for group and branch."""
     leave_one_out: bool = True
@@ -150,7 +150,10 @@ class PpoSettings(UpdateSettings):
     gamma: Share = 1.0
     """The discount per token."""
     lam: Share | ByMember[Share] = 1.0
-    """GAE's lambda, or that by member (those not named get 1). The Observer's blind critic needs 1."""
+    """GAE's lambda: one number, or one by member. A member that is not named gets 1.
+
+    Keep 1 for the Observer: its value head never sees the problem, so it predicts the reward poorly.
+    """
     cliprange: PositiveFloat = 0.2
     """How far the probability ratio may leave 1."""
     epsilon_high: PositiveFloat | None = None
@@ -160,7 +163,7 @@ class PpoSettings(UpdateSettings):
     vf_coef: NonNegativeFloat = 0.1
     """The weight of the value loss."""
     value_rate_scale: PositiveFloat = 1.0
-    """The value head's learning rate, as a multiple of its member's. The head starts from nothing."""
+    """The value head's learning rate, as a multiple of its member's."""
     kl_coef: NonNegativeFloat = 0.05
     """The weight of the KL against the member's SFT weights; with `kl_target`, its starting value."""
     kl_target: PositiveFloat | None = None
@@ -172,11 +175,11 @@ class PpoSettings(UpdateSettings):
     vllm_importance_sampling_correction: bool = True
     """Weigh each token's loss by the learner's probability over the sampler's, where the two can differ."""
     vllm_importance_sampling_mode: ImportanceMode = "token_truncate"
-    """Take that ratio for each token or each trajectory; outside its bounds, truncate it or mask the loss."""
+    """One such weight for each token or trajectory. Outside its bounds, it is clipped or set to 0 (mask)."""
     vllm_importance_sampling_clip_max: PositiveFloat | None = 3.0
-    """That ratio's upper bound."""
+    """The upper bound of the importance weight."""
     vllm_importance_sampling_clip_min: PositiveFloat | None = None
-    """That ratio's lower bound."""
+    """The lower bound of the importance weight."""
     reward: str | list[tuple[str, float]] = "exact_match"
     """exact_match, judge, earnings (for the economy), or `file.py:function` of (example, episode).
 
@@ -185,7 +188,10 @@ class PpoSettings(UpdateSettings):
     question_cost: NonNegativeFloat = 0.0
     """Taken from the reward for each question asked."""
     validation_size: NonNegativeInt = 256
-    """Problems (at most `limit`) validated at the start and after each epoch. 0 keeps the last weights."""
+    """Validation problems, at most `limit`. They are scored at the start and after each epoch.
+
+    The best weights are kept. With 0, the last ones are.
+    """
 
     @property
     def reward_weights(self) -> dict[str, float]:

@@ -47,10 +47,9 @@ class Society:
         except NameError as error:
             raise UserError(f"The annotations of {name} are read when it runs, but {error}.") from error
         roles = [p for p in parameters if p.kind is not p.KEYWORD_ONLY and p.name != _GENERATOR]
-        options = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != _GENERATOR}
         derived = {
             "name": name,
-            "settings": _checked(name, self.settings, options),
+            "settings": _checked(name, self.settings, settings_of(self.function)),
             "roles": tuple(p.name for p in roles),
             "_panels": frozenset(p.name for p in roles if _declared(p) in _SEQUENCES),
             "_optional": frozenset(p.name for p in roles if p.default is None),
@@ -104,6 +103,11 @@ class Society:
             if entry and depth < len(parts) and parts[depth].isdigit():
                 return entry[int(parts[depth]) % len(entry)]
         return None
+
+
+def settings_of(function: SocietyFunction) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != _GENERATOR}
 
 
 def _declared(role: inspect.Parameter) -> Any:

@@ -29,7 +29,12 @@ async def artist(
     rounds: NonNegativeInt = 3,
     reply_tokens: PositiveInt = 48,
 ) -> str:
-    """A questioner interviews an artist of one style, a leader writes an image prompt, a painter draws it."""
+    """A questioner interviews an artist of one style, a leader writes an image prompt, a painter draws it.
+
+    style: the artist's style.
+    rounds: questions in the interview.
+    reply_tokens: the longest reply.
+    """
     subject = subject_of(problem)
     prompt = await propose(
         subject, style, questioner, answerer, leader, rounds, reply_tokens, Fallbacks(leader)

@@ -52,7 +52,14 @@ async def artist_critic(
     ballot_characters: Annotated[int, Field(ge=200)] = 5000,
     rng: random.Random,
 ) -> str:
-    """26 artists propose a picture, 50 critics vote, a collector restates the winner, a painter draws it."""
+    """26 artists propose a picture, 50 critics vote, a collector restates the winner, a painter draws it.
+
+    styles: one artist for each.
+    professions: one critic for each.
+    rounds: questions in each artist's interview.
+    reply_tokens: the longest reply.
+    ballot_characters: the most proposal text that a critic reads at once. More is voted on in several rounds.
+    """
     subject, fallbacks = subject_of(problem), Fallbacks(collector)
     styles = tuple(dict.fromkeys(styles))
     written = await asyncio.gather(

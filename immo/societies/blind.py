@@ -15,7 +15,13 @@ async def blind(
     examples: bool = True,
     tools: Tools = (),
 ) -> str:
-    """Baseline: the Reasoner answers with no word about the picture."""
+    """Baseline: the Reasoner answers with no word about the picture.
+
+    letters: answer with a choice's letter, in place of its text.
+    instructions: the Reasoner's system prompt.
+    examples: put worked examples in the prompt, which small untuned models need.
+    tools: the Reasoner may call them before it answers.
+    """
     unseen = replace(problem, image=None)
     return await monologue(
         unseen, reasoner, reasoner, letters=letters, instructions=instructions, examples=examples, tools=tools

@@ -65,7 +65,12 @@ async def caption(
 ) -> str:
     """A mindstorm that finds out where, when and what event a picture shows, and writes its caption.
 
-    embedder, tagger: the models that score the caption afterwards, if there is a reference text.
+    rounds: questions that the organizer asks. The first three are about the place, the time and the event.
+    instructions: the organizer's system prompt.
+    examples: put worked examples in the prompt, which small untuned models need.
+    summary_tokens: the longest summary, and the longest caption.
+    embedder: the model that compares the caption with the names in a reference text.
+    tagger: the model that finds those names.
     """
     problem = Problem(problem.question or QUESTION, hint=problem.hint, images=problem.images)
     worked = EXAMPLES if examples else ()

@@ -50,11 +50,17 @@ async def debate(
 ) -> str:
     """Characters pass a topic on; each holds its draft to its own principles before it speaks.
 
-    characters: default, those of the built-in topic, or else the three scientists.
+    characters: built-in names, or characters of your own. Default: the topic's, or inventor, analyst and
+        contrarian.
+    rounds: each has as many statements as there are characters.
+    steps: what a character does with its draft, for each of its principles.
+    order: the speakers go in turn, are shuffled each round, or are drawn at random for each statement.
     memory: how many of the latest messages a character is shown. Its persona and the topic always stay.
-    embedder: measures each round; null turns that off.
-    min_novelty, max_convergence: a round beyond either is a stalemate.
-    patience: end after so many stalemates in a row.
+    max_tokens: the longest reply.
+    embedder: the model that measures each round. null turns that off.
+    min_novelty: a round with less novelty is a stalemate.
+    max_convergence: a round with more convergence is a stalemate.
+    patience: end after this many stalemates in a row. Default: never end early.
     """
     if not problem.question.strip():
         raise UserError("The debate has no topic. Give one as its input.")

@@ -39,7 +39,17 @@ async def economy(
     examples: bool = True,
     rng: random.Random,
 ) -> str:
-    """An inner monologue in which a buyer pays a seller for each answer, under contracts before a judge."""
+    """An inner monologue in which a buyer pays a seller for each answer, under contracts before a judge.
+
+    market: if false, the same members play without contracts or money.
+    prize: coins that the buyer earns for a right answer.
+    fee: coins that the buyer pays for each reply.
+    bonus: further coins for each reply, if the answer was right.
+    court_fee: coins that the loser of a dispute pays.
+    turns: questions that the buyer asks.
+    instructions: the buyer's system prompt.
+    examples: put worked examples in the prompt, which small untuned models need.
+    """
     buyer, seller = rng.choice(buyers), rng.choice(sellers)
     observer = seller
     if market:

@@ -45,7 +45,13 @@ async def explore(
     reply_tokens: PositiveInt = 32,
     rng: random.Random,
 ) -> str:
-    """A captain steers a robot through a 3D house by what a first mate learns, then answers questions."""
+    """A captain steers a robot through a 3D house by what a first mate learns, then answers questions.
+
+    steps: the most moves.
+    rounds: the first mate's questions about each camera frame.
+    may_stop: the captain may choose to stop.
+    reply_tokens: the longest question, summary or answer.
+    """
     world = required(simulator, "simulator", "MiniWorld-ThreeRooms-v0")
     questions = [line.strip() for line in subject_of(problem).splitlines() if line.strip()]
     house, fallbacks = rng.getrandbits(31), Fallbacks(captain)

@@ -83,11 +83,15 @@ async def mindstorm(
 ) -> str:
     """An organizer questions several vision members and sums up; a leader, or their vote, gives the answer.
 
-    seats: only the first so many of the cast's vision members take part.
-    know: with each sub-question, a vision member sees the last one and everyone's answers to it.
-    change: before the summary, each vision member may trade its answers for the others'.
+    rounds: questions that the organizer asks.
+    seats: how many of the cast's vision members take part. Default: all.
+    know: with each question, a vision member also sees the previous question and everyone's answers to it.
+    change: before the summary, each vision member may replace its answers with another member's.
     execute: the vision members vote, and the leader is not asked.
-    instructions: the organizer's system prompt. With none, the leader gets none either.
+    letters: answer and vote with a choice's letter, in place of its text.
+    instructions: the organizer's system prompt. If it is empty, the leader has none either.
+    examples: put worked examples in the prompt, which small untuned models need.
+    summary_tokens: the longest summary.
     """
     if seats and seats > len(vision):
         raise UserError(f"seats is {seats}, but cast.vision lists {len(vision)}. Add members to it.")

@@ -63,10 +63,17 @@ async def monologue(
 ) -> str:
     """A Reasoner that cannot see the picture questions an Observer about it, then answers.
 
-    outright: the Reasoner is told to end on the problem's own question, and prep writes dialogues that do.
-    tools: the Reasoner may call them before it answers; if one takes the picture, before each question too.
-    consult: at the end the Observer is put the whole problem, and the Reasoner hears its answer and how
-        sure it is.
+    turns: questions that the Reasoner asks.
+    early_answer: the Reasoner may say "Ready." in place of a question, so `turns` is a maximum.
+    outright: at its last turn the Reasoner is told to put the problem's question to the Observer. Prep writes
+        dialogues that do so.
+    letters: answer with a choice's letter, in place of its text.
+    instructions: the Reasoner's system prompt.
+    examples: put worked examples in the prompt, which small untuned models need.
+    caption_prompt: what the Observer is asked first. If it is empty, there is no caption.
+    tools: the Reasoner may call them before it answers. If one takes the picture, also before each question.
+    consult: at the end the Observer answers the whole problem, and the Reasoner reads that answer and how
+        sure the Observer is.
     """
     letters = letters and can_be_lettered(problem)
     system = f"{instructions} {MAY_STOP}" if instructions and early_answer else instructions

@@ -19,7 +19,9 @@ async def observer_alone(
 ) -> str:
     """Baseline: the Observer sees the picture and the whole problem, and answers by itself.
 
-    solution_tokens: first it writes a worked solution of at most this length. SFT teaches it a rationale.
+    letters: answer with a choice's letter, in place of its text.
+    solution_tokens: if above 0, it first writes a worked solution of at most this length. SFT teaches it the
+        problem's rationale.
     tools: it may call them before it answers.
     """
     letters = letters and can_be_lettered(problem)

@@ -36,7 +36,16 @@ async def recall(
     clean_up: bool = True,
     reply_tokens: PositiveInt = 64,
 ) -> str:
-    """Debaters each read part of a video's narration, and agree on the times that answer a query."""
+    """Debaters each read part of a video's narration, and agree on the times that answer a query.
+
+    structure: an editor concludes (monarchy), the debaters' times are counted as votes (democracy), or one
+        agent reads everything (alone).
+    parts: debaters, each of whom reads that share of the narration.
+    rounds: how often each debater revises its statement.
+    k: the number of times in the answer.
+    clean_up: drop times outside the video, merge close ones, and add evenly spaced ones up to `k`.
+    reply_tokens: the longest statement.
+    """
     query, recording, fallbacks = subject_of(problem), Recording.of(problem), Fallbacks(editor)
     summary = f"Summary of the video: {recording.summary}\n" if recording.summary else ""
     shares = _split(recording.lines, 1 if structure == "alone" else parts)

@@ -47,9 +47,11 @@ async def role_play(
 ) -> str:
     """One role instructs and another solves, turn by turn, until the task is done. Their code is never run.
 
+    instructor_role: who the instructor plays.
+    solver_role: who the solver plays.
     specify: a specifier first makes the task concrete.
     max_messages: instructions and solutions, counted together.
-    token_budget: no message is begun once the three have read and written this many tokens.
+    token_budget: no message is begun once the three roles have read and written this many tokens.
     max_tokens: the longest message.
     """
     task = "\n".join(filter(None, [problem.hint, problem.question]))

@@ -30,7 +30,11 @@ async def sculpt(
     rewrites: NonNegativeInt = 1,
     reply_tokens: PositiveInt = 48,
 ) -> str:
-    """A designer makes a 3D model, critics describe three views of it, and a leader rewrites the prompt."""
+    """A designer makes a 3D model, critics describe three views of it, and a leader rewrites the prompt.
+
+    rewrites: times that the leader rewrites the prompt.
+    reply_tokens: the longest rewrite.
+    """
     maker = required(designer, "designer", "openai/shap-e")
     subject, fallbacks = subject_of(problem), Fallbacks(leader)
     attempts: list[dict[str, Any]] = []
