@@ -17,25 +17,22 @@ from immo.tasks import shapes
 from immo.training.learner import Learner
 from tests import tiny
 from tests.models.test_families import plain_inputs
+from tests.models.test_kernel import BLIP2_OPT, DECODING, READING, SMOLLM2, VICUNA, kernel_arguments
 from tests.models.test_paged import mixed_calls
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 both_families = pytest.mark.parametrize("family", ["llama", "blip2-opt"])
 
 
-@pytest.mark.parametrize("counts", [[1, 1, 1], [70, 1, 33]])
+@pytest.mark.parametrize("counts", [DECODING, READING])
 @pytest.mark.parametrize(
-    ("heads", "key_heads", "width", "dtype", "tolerance"),
-    [(4, 4, 128, torch.bfloat16, 2e-2), (4, 4, 80, torch.bfloat16, 2e-2), (9, 3, 64, torch.float32, 1e-5)],
+    ("heads", "dtype", "tolerance"),
+    [(VICUNA, torch.bfloat16, 2e-2), (BLIP2_OPT, torch.bfloat16, 2e-2), (SMOLLM2, torch.float32, 1e-5)],
 )
-def test_the_kernel_equals_torchs_attention(counts, heads, key_heads, width, dtype, tolerance):
-    torch.manual_seed(0)
-    query = torch.randn(sum(counts), heads, width).to(dtype)
-    keys, values = torch.randn(2, 500, key_heads, width).to(dtype)
-    positions = torch.cat([known + torch.arange(n) for known, n in zip([0, 150, 63], counts, strict=True)])
-    places = (torch.randint(500, (3, 160)), torch.tensor([0, *counts]).cumsum(0), positions)
-    expected = paged_attention(query.float(), keys.float(), values.float(), *places, max(counts), 0.1)
-    attended = paged_attention(*(part.cuda() for part in (query, keys, values, *places)), max(counts), 0.1)
+def test_the_kernel_equals_torchs_attention(counts, heads, dtype, tolerance):
+    *tensors, longest, scale = kernel_arguments(counts, *heads, dtype)
+    expected = paged_attention(*(part.float() for part in tensors[:3]), *tensors[3:], longest, scale)
+    attended = paged_attention(*(part.cuda() for part in tensors), longest, scale)
     torch.testing.assert_close(attended.float().cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
