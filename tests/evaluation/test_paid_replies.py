@@ -109,10 +109,11 @@ def test_a_failed_episode_goes_on_from_the_call_that_failed(server, task, tmp_pa
 
 def test_no_reply_is_taken_for_another_models_or_another_samples(server, task, tmp_path):
     settings = {"samples": 2, "temperature": 1}
+    first_call_only = {"call_budget": 1, "concurrency": 1}
     with pytest.raises(UserError):
-        evaluate(served(server, settings, call_budget=1), task, folder=tmp_path / "eval")
+        evaluate(served(server, settings, **first_call_only), task, folder=tmp_path / "eval")
     with pytest.raises(UserError):
-        evaluate(served(server, settings, "other", call_budget=1), task, folder=tmp_path / "eval")
+        evaluate(served(server, settings, "other", **first_call_only), task, folder=tmp_path / "eval")
     assert server.requests[0].body | {"model": "other"} == server.requests[1].body
     evaluate(served(server, settings, "other"), task, folder=tmp_path / "eval")
     assert len(server.requests) == 1 + 2 * 4 * 6

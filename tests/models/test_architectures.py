@@ -166,7 +166,7 @@ def test_an_architecture_samples_trains_and_exports(model_type, pictures, tmp_pa
     taught = [agent.tokenize_scripted_turn(Turn(call, Reply("the red one"))) for call in calls[:2]]
     before = agent.score(taught).logprobs_N.sum()
     (-before).backward()
-    assert moved_by(lambda: learner.step(tokens=1), agent.family.model) == own
+    assert moved_by(lambda: learner.step(divisor=1), agent.family.model) == own
     with torch.no_grad():
         assert agent.score(taught).logprobs_N.sum() > before
     assert footprint_of(settings, True).trained_parameters == sum(
