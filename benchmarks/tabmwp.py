@@ -14,7 +14,9 @@ from immo.agents.scripted import ScriptedAgent
 from immo.core.tool_calls import ERROR, RESULT
 from immo.ensemble import open_ensemble
 from immo.evaluation import compare, eval_folder, evaluate, wording
+from immo.evaluation.comparison import compare_outcomes
 from immo.evaluation.folder import EvalFolder
+from immo.evaluation.outcomes import outcome_of_reply
 from immo.evaluation.replies import read_replies, score
 from immo.runs.folder import Run
 from immo.tasks import Task, judge, load_task
@@ -141,6 +143,13 @@ class Study:
                 ] += 1
         return causes
 
+    def replies_cells(self, file: Path, society: EvalFolder | None) -> list[str]:
+        replies = read_replies(file, self.task)
+        theirs = [outcome_of_reply(e, replies[e.id]) for e in self.task.examples if e.id in replies]
+        test = compare_outcomes(theirs, society.outcomes()) if society else None
+        difference = wording.difference(test["difference"], test) if test else ""
+        return [*wording.score_cells(score(self.task, replies))[1:], difference]
+
     def summary(self, replies: Path | None) -> str:
         steps, split = finished_steps(self.out), self.task.split
         done = {name: self.measure(name) for name in ROWS if f"{split}-{name}" in steps}
@@ -159,8 +168,7 @@ class Study:
             minutes = steps[f"{split}-{name}"]["cpu_seconds"] / 60
             lines.append(f"| {ROWS[name].label} | {' | '.join(cells)} | {minutes:.1f} |")
         if replies:
-            cells = wording.score_cells(score(self.task, read_replies(replies, self.task)))[1:]
-            lines.append(f"| {replies.name} | {' | '.join(cells)} | | |")
+            lines.append(f"| {replies.name} | {' | '.join(self.replies_cells(replies, done.get(final)))} | |")
         # A frozen Observer's readings are replayed after PPO, so they would measure nothing.
         read_again = "observer" in Run(self.out / "ppo").stage("ppo").get("members", ())
         measured = ("sft", "ppo") if read_again else ("sft",)
