@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.steps import finished_steps, step
 from examples.tabmwp.dialogues import as_text, rows_of
@@ -14,10 +15,9 @@ from immo.agents.scripted import ScriptedAgent
 from immo.core.tool_calls import ERROR, RESULT
 from immo.ensemble import open_ensemble
 from immo.evaluation import compare, eval_folder, evaluate, wording
-from immo.evaluation.comparison import compare_outcomes
 from immo.evaluation.folder import EvalFolder
-from immo.evaluation.outcomes import outcome_of_reply
 from immo.evaluation.replies import read_replies, score
+from immo.evaluation.statistics import paired_test
 from immo.runs.folder import Run
 from immo.tasks import Task, judge, load_task
 from immo.training import pipeline
@@ -145,10 +145,12 @@ class Study:
 
     def replies_cells(self, file: Path, society: EvalFolder | None) -> list[str]:
         replies = read_replies(file, self.task)
-        theirs = [outcome_of_reply(e, replies[e.id]) for e in self.task.examples if e.id in replies]
-        test = compare_outcomes(theirs, society.outcomes()) if society else None
-        difference = wording.difference(test["difference"], test) if test else ""
-        return [*wording.score_cells(score(self.task, replies))[1:], difference]
+        cells = wording.score_cells(score(self.task, replies))[1:]
+        if society is None:
+            return [*cells, ""]
+        ours = {outcome.id: outcome.score for outcome in society.outcomes()}
+        gains = [ours[e.id] - judge(e, replies[e.id]).score for e in self.task.examples if e.id in replies]
+        return [*cells, wording.difference(fmean(gains), paired_test(gains))]
 
     def summary(self, replies: Path | None) -> str:
         steps, split = finished_steps(self.out), self.task.split
