@@ -170,4 +170,5 @@ def test_template_arguments_pass_through(tmp_path):
 def test_other_marks_for_a_thought(name, specials, between, tmp_path):
     agent = thinker(tmp_path, PUBLIC[name], specials=specials, thinking=True)
     [reply] = agent.respond([tiny.call("what", choices=CHOICES)])
-    assert said(agent, reply.tokens.reply_ids[:-1]).strip() == reply.thought + between + reply.text
+    thought, text = said(agent, reply.tokens.reply_ids[:-1]).split(between)
+    assert (thought.strip(), text) == (reply.thought, reply.text)
