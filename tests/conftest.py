@@ -1,7 +1,6 @@
 import json
 import os
 from dataclasses import dataclass
-from datetime import datetime
 
 import huggingface_hub
 import pytest
@@ -27,12 +26,6 @@ def cached_revisions_only(request, monkeypatch):
         monkeypatch.setattr(
             huggingface_hub, "resolve_revision", lambda model, **_: resolve(model, local_files_only=True)
         )
-
-
-@pytest.fixture(autouse=True)
-def fixed_date(monkeypatch):
-    """Some chat templates write the date, which would change a random model's reply from day to day."""
-    monkeypatch.setattr("immo.models.families.general._STARTED", datetime(2026, 1, 1))
 
 
 @dataclass
