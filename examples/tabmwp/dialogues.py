@@ -2,6 +2,8 @@
 
 The Observer copies the table out. The Reasoner quotes the rows that matter, calls the calculator if there
 is anything to compute, and answers. These rules write training data only: no society runs them.
+
+A small model loses its place in a bare list of numbers. So numbers keep the name of their row or column.
 """
 
 import re
@@ -29,9 +31,10 @@ def write(example):
     if step is None:
         return None
     action = f"calculator({step.expression})" if step.expression else "Ready."
+    quoted = [with_columns(row, table) for row in step.rows]
     return [
         ("caption", as_text(table)),
-        ("act", f"{as_text(step.rows)}\n{action}".strip()),
+        ("act", f"{as_text(quoted)}\n{action}".strip()),
         ("answer", step.answer or calculator(step.expression)),
     ]
 
@@ -44,6 +47,19 @@ def rows_of(table):
 
 def as_text(rows):
     return "; ".join(" ".join(" | ".join(row).split()) for row in rows)
+
+
+def with_columns(row, table):
+    """In a wide table, each cell follows the name of its column."""
+    header = table[0]
+    if len(header) < 3 or len(row) != len(header) or row == header or ":" in header[-1]:
+        return row
+    return [row[0], *(f"{name}: {cell}" for name, cell in zip(header[1:], row[1:], strict=True) if cell)]
+
+
+def labelled(function, terms):
+    listed = (f"{re.sub(r'[][(),:]', '', label)}: {term}" for label, term in terms)
+    return f"{function}({', '.join(listed)})"
 
 
 def bare(number):
@@ -77,7 +93,7 @@ def stem_and_leaf(example, table):
     question, rows = example.problem.question.rpartition(". ")[2], [row for row in table[1:] if row[1]]
 
     def listed(rows):
-        return ",".join(str(int(stem + leaf)) for stem, leaves in rows for leaf in leaves.split())
+        return ", ".join(f"{stem}0+[{leaves}]" for stem, leaves in rows)
 
     if "first row" in example.rationales[0]:
         return Step(rows[:1], f"min({listed(rows[:1])})")
@@ -88,15 +104,14 @@ def stem_and_leaf(example, table):
         return Step(rows, f"count([{listed(rows)}]=={exactly[1]})")
     least = re.search(r"at least \$?(\d+)", question)
     below = re.search(r"(?:fewer|less|shorter) than \$?(\d+)", question)
-    return Step(
-        [], f"count({f'{least[1]}<=' if least else ''}[{listed(rows)}]{f'<{below[1]}' if below else ''})"
-    )
+    lower, upper = f"{least[1]}<=" if least else "", f"<{below[1]}" if below else ""
+    bounds = " and ".join(bound[0] for bound in (least, below) if bound)
+    return Step([[bounds]], f"count({lower}[{listed(table[1:])}]{upper})")
 
 
 def statistic(example, table):
     if asked := re.search(r"What is the (mean|median|mode|range) of", example.problem.question):
-        numbers = ",".join(bare(row[-1]) for row in table if is_number(row[-1]))
-        return Step([], f"max({numbers})-min({numbers})" if asked[1] == "range" else f"{asked[1]}({numbers})")
+        return Step([], labelled(asked[1], ((row[0], bare(row[-1])) for row in table if is_number(row[-1]))))
 
 
 def rate_of_change(example, table):
@@ -114,12 +129,12 @@ def share(example, table):
     question, solution = example.problem.question, example.rationales[0]
     if re.search("What (is the probability|fraction)", question):
         part = bare(re.search(r"\\frac\{([\d,$]+)\}", solution)[1])
-        cells = [bare(cell) for row in table[1:] for cell in row[1:]]
+        total = labelled("sum", ((row[0], "+".join(map(bare, row[1:]))) for row in table[1:]))
         words = set(re.findall(r"\w+", question.lower().rpartition("what")[2]))
         holding = [row for row in table if part in map(bare, row[1:])]
         if holding:
             row = max(holding, key=lambda row: len(words & set(row[0].lower().split())))
-            return Step([row], f"{part}/({'+'.join(cells)})")
+            return Step([row], f"{part}/{total}")
 
 
 def verdict(rows, expression, if_true, if_false):
@@ -130,7 +145,8 @@ def yes_or_no(example, table):
     question = example.problem.question
     if "shortage or a surplus" in question:
         [row] = [row for row in table if row[0] == re.search(rf"price of ({NUMBER})", question)[1]]
-        return verdict([row], f"{bare(row[1])}>{bare(row[2])}", "shortage", "surplus")
+        larger = labelled("max", [("shortage", bare(row[1])), ("surplus", bare(row[2]))])
+        return Step([row], larger, calculator(larger).partition(":")[0])
     if "linear or nonlinear" in question:
         (x1, y1), (x2, y2), (x3, y3) = table[1:4]
         return verdict([], f"({y2}-{y1})/({x2}-{x1})==({y3}-{y2})/({x3}-{x2})", "linear", "nonlinear")
@@ -152,15 +168,14 @@ def comparison(example, table):
             continue
         asked = [n for n, name in enumerate(grid[0]) if n and place_of(name, question) is not None]
         columns = asked if len(asked) == 1 else range(1, len(rows[0]))
-        rows = [[row[0], *(row[n] for n in columns)] for row in rows]
         form = "abs({})" if "absolute value" in solution else "{}"
-        terms = [form.format("+".join(map(bare, row[1:]))) for row in rows]
-        for pick, sign in (("max", ">"), ("min", "<")):
-            extreme = f"{pick}({','.join(terms)})"
-            if calculator(extreme) == calculator(terms[choices.index(example.answer)]):
-                if len(choices) == 2:
-                    return verdict(rows, sign.join(terms), *choices)
-                return Step(rows, extreme, example.answer)
+        terms = [(row[0], form.format("+".join(bare(row[n]) for n in columns))) for row in rows]
+        wanted = rows[choices.index(example.answer)]
+        for pick in ("max", "min"):
+            if calculator(labelled(pick, terms)) == calculator(labelled(pick, [terms[rows.index(wanted)]])):
+                # The call names its rows. They are quoted only where a column must be picked.
+                picked = grid is table and len(columns) < len(table[0]) - 1
+                return Step(rows if picked else [], labelled(pick, terms), example.answer)
 
 
 def arithmetic(example, table):
@@ -203,6 +218,7 @@ def is_header(table):
 def look_up(example, table):
     answer = bare(example.answer)
     holding = [row for row in table if {answer, f"{answer}.00"} & set(map(bare, row))]
+    holding = holding or named_rows(table, example.answer)
     named = rows_used(example, table)
     rows = [row for row in holding if row in named] or holding
     return Step(rows[:1], answer=example.answer) if rows or example.problem.choices else None

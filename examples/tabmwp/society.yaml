@@ -31,7 +31,7 @@ sft:
   epochs: 1
   batch_size: 4
   held_out: 0.02
-  micro_batch_tokens: 1400
+  micro_batch_tokens: 600  # On a CPU, padding costs more than a larger batch saves.
 
 ppo:
   task: tabmwp

@@ -115,7 +115,7 @@ def test_a_branch_replays_tool_turns_before_its_fork():
             "Stem | Leaf\n1 | 4\n2 | 0, 3",
             "Count the leaves.",
             "1",
-            "calculator(count(21<=[14,20,23]))",
+            "at least 21\ncalculator(count(21<=[10+[4], 20+[0 3]]))",
         ),
     ],
 )
