@@ -3,10 +3,12 @@
 members:
   reasoner:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    dtype: bfloat16  # A CPU without it uses float32, and takes about twice as long.
     lora: &every_layer {targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
     max_new_tokens: 16
   observer:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
+    dtype: bfloat16
     lora: *every_layer
     max_new_tokens: 256
 
