@@ -25,9 +25,10 @@ from immo.training.stage import Request
 from immo.utils.errors import UserError
 
 _ON_ANSWERS = ("prep={teacher: none, turns: 0}",)
-_OBSERVER = ("society=observer-alone", "sft.members=[observer]")
+# Alone, the Observer has the Reasoner's work to learn, and so gets the Reasoner's rate.
+_OBSERVER = ("society=observer-alone", "sft.members=[observer]", "sft.learning_rate=1.0e-3")
 _WORKED = "societies.observer-alone.solution_tokens=320"
-# Each is trained with the society's settings for that member, on all of the training problems.
+# Each is otherwise trained with the society's settings, on the same problems.
 WARM_UPS = {
     "society": (),
     "answers": (*_OBSERVER, *_ON_ANSWERS),

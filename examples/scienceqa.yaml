@@ -4,6 +4,9 @@ extends: small
 members:
   reasoner:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+    dtype: bfloat16
+  observer:
+    dtype: bfloat16
 
 societies:
   monologue: {consult: true, turns: 0, caption_prompt: "", instructions: "", examples: false}

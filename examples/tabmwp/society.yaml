@@ -37,16 +37,17 @@ sft:
 
 ppo:
   task: tabmwp
-  members: [reasoner]
-  epochs: 1
-  epoch_size: 96
+  members: [reasoner, observer]
+  epochs: 2
+  epoch_size: {reasoner: 208, observer: 32}
   advantage: group
-  learning_rate: 1.0e-4
+  learning_rate: {reasoner: 1.0e-4, observer: 5.0e-5}
+  anneal: true
   batch_size: 16
   num_ppo_epochs: 1
   num_mini_batches: 2
   micro_batch_tokens: 1400
-  validation_size: 0  # With one epoch, there is no best one to choose.
+  validation_size: 0  # The last weights are kept: 150 dev problems are too few to choose by.
 
 eval:
   width: 64
