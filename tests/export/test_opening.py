@@ -111,7 +111,9 @@ def test_an_export_of_the_first_release_opens_with_a_warning(tmp_path, capsys):
     run = open_ensemble(run=RELEASED / "run")
     for name, image in (("reasoner", None), ("observer", tiny.IMAGES[0])):
         call = tiny.call("red", image=image, max_tokens=3)
-        assert exported[name].respond([call])[0].tokens == run[name].respond([call])[0].tokens
+        ours, theirs = (ensemble[name].respond([call])[0].tokens for ensemble in (exported, run))
+        assert (ours.prompt_ids, ours.reply_ids) == (theirs.prompt_ids, theirs.reply_ids)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)  # Some CPUs differ in the last bit.
 
 
 @pytest.mark.parametrize(
