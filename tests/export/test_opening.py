@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -112,7 +113,7 @@ def test_an_export_of_the_first_release_opens_with_a_warning(tmp_path, capsys):
     for name, image in (("reasoner", None), ("observer", tiny.IMAGES[0])):
         call = tiny.call("red", image=image, max_tokens=3)
         ours, theirs = (ensemble[name].respond([call])[0].tokens for ensemble in (exported, run))
-        assert (ours.prompt_ids, ours.reply_ids) == (theirs.prompt_ids, theirs.reply_ids)
+        assert replace(ours, logprobs=theirs.logprobs) == theirs
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)  # Some CPUs differ in the last bit.
 
 
