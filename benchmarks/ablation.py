@@ -77,6 +77,10 @@ ROWS = {
         ppo=[f"members.{name}={{{{dtype: float32, sampler_dtype: bfloat16}}}}" for name in TINY.members],
     ),
     "group": Row("PPO, group advantages", ppo=["ppo.advantage=group", *IN_GROUPS]),
+    "group-mean": Row(
+        "PPO, group advantages scaled by their mean, with revisits",
+        ppo=["ppo.advantage=group", "ppo.scale_rewards=mean", "ppo.revisit_share=0.25", *IN_GROUPS],
+    ),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
     "grpo": recipe("GRPO", "grpo"),
     "dr-grpo": recipe("Dr. GRPO", "dr_grpo"),

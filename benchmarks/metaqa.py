@@ -34,13 +34,15 @@ ROWS = {
     "ppo": "then PPO of both members in turn",
     "reasoner": "PPO of the Reasoner alone",
     "observer": "PPO of the Observer alone",
+    "unscaled": "PPO with `scale_rewards: none`",
     "long-sft": "SFT for as long as SFT and PPO",
     "more-sft": "SFT on a dialogue for each of the 21 chains",
     "rejection": "rejection sampling in place of PPO",
     "tool-sft": "one model with the search tool, after SFT",
     "tool-ppo": "that model after PPO",
 }
-STARTS = dict.fromkeys(("ppo", "reasoner", "observer", "rejection"), "sft") | {"tool-ppo": "tool-sft"}
+STARTS = dict.fromkeys(("ppo", "reasoner", "observer", "unscaled", "rejection"), "sft")
+STARTS["tool-ppo"] = "tool-sft"
 UNTRAINED = ("one-search", "untrained")
 ONE_HOP_OF_A_KIND = 12
 
@@ -76,7 +78,9 @@ class Study:
         if row in ppo.members:
             changes += [f"ppo.members=[{row}]", f"ppo.epoch_size={size}"]
         if row == "rejection":
-            changes += ["ppo.advantage=rejection"]
+            changes += ["ppo.recipe=rejection"]
+        if row == "unscaled":
+            changes += ["ppo.scale_rewards=none"]
         if row == "long-sft":
             factor, epochs = self.cost("ppo") / max(self.cost("sft"), 1), self.config.sft.epochs
             longer = {name: for_member(epochs, name) * max(factor, 1) for name in ppo.members}

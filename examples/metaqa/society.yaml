@@ -32,7 +32,9 @@ sft:
 ppo:
   task: examples/metaqa/sample/two_hop.jsonl
   members: [reasoner, observer]
-  advantage: examples/metaqa/advantage.py:relative
+  advantage: group
+  scale_rewards: mean
+  leave_one_out: false
   kl_coef: 0
   epochs: 5
   epoch_size: {reasoner: 192, observer: 32}

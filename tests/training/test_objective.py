@@ -61,6 +61,21 @@ def test_a_group_advantage_is_the_lead_over_the_other_rollouts():
     assert estimators.group_advantages([0.999, 0.998]) == pytest.approx([0.001, -0.001])
 
 
+@pytest.mark.parametrize(
+    ("rewards", "advantages"),
+    [
+        ([1, 0, 0, 0], [3, -1, -1, -1]),
+        ([1, 1, 1, 0], [1 / 3, 1 / 3, 1 / 3, -1]),
+        ([1, -1], [1, -1]),
+        ([-1, -3], [0.5, -0.5]),
+        ([1.001, 0.999], [0.001, -0.001]),
+        ([0, 0], [0, 0]),
+    ],
+)
+def test_scaled_by_the_mean_a_rare_success_weighs_more_and_a_tiny_gap_stays_tiny(rewards, advantages):
+    assert estimators.group_advantages(rewards, False, "mean") == pytest.approx(advantages)
+
+
 def test_the_kl_loss_is_zero_at_the_reference_and_positive_on_both_sides():
     loss = losses.kl_loss(torch.tensor([-1.0, -2.0, -0.5]), torch.tensor([-1.0, -1.0, -1.0]))
     assert loss.tolist() == pytest.approx([0, 0.71828, 0.10653], abs=1e-5)

@@ -123,8 +123,7 @@ class GroupBaseline:
         return rewards_differ([row.trajectory for row in group])
 
     def compare(self, rewards: Sequence[float], deviation: float | None) -> list[float]:
-        scaled = self.settings.scale_rewards != "none"
-        return group_advantages(rewards, self.settings.leave_one_out, scaled, deviation)
+        return group_advantages(rewards, self.settings.leave_one_out, self.settings.scale_rewards, deviation)
 
 
 class Rejection(GroupBaseline):
@@ -191,18 +190,21 @@ def whitened(rows: Sequence[Tensor]) -> list[Tensor]:
 
 
 def group_advantages(
-    rewards: Sequence[float], leave_one_out: bool = True, scaled: bool = False, deviation: float | None = None
+    rewards: Sequence[float], leave_one_out: bool = True, scale: str = "none", deviation: float | None = None
 ) -> list[float]:
     """Each reward less the mean of the others, or of all.
 
-    scaled: divide by `deviation`, or else by the group's own. Without that, a tiny gap stays tiny.
+    scale: as `ppo.scale_rewards`. deviation: that of the whole step, for `batch`.
     """
     mean, count = statistics.fmean(rewards), len(rewards)
     if len(set(rewards)) == 1:
         return [0.0] * count
     leads = [(reward - mean) * count / (count - 1) if leave_one_out else reward - mean for reward in rewards]
-    if not scaled:
+    if scale == "none":
         return leads
+    if scale == "mean":
+        # For right and wrong answers this is MaxRL (arXiv 2602.02710). Rewards of both signs may add up to 0.
+        return [lead / statistics.fmean(map(abs, rewards)) for lead in leads]
     deviation = statistics.stdev(rewards) if deviation is None else deviation
     return [lead / (deviation + 1e-4) for lead in leads]
 
