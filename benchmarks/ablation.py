@@ -33,6 +33,7 @@ ON_TARGET = (
 )
 # Groups of four on a quarter of the problems: as many episodes as plain PPO.
 IN_GROUPS = (f"ppo.epoch_size={TINY.ppo.epoch_size // 4}", f"ppo.batch_size={TINY.ppo.batch_size // 4}")
+BY_GROUPS = ("ppo.advantage=group", *IN_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,8 @@ ROWS = {
         "PPO, alternating, sampled in bfloat16",
         ppo=[f"members.{name}={{{{dtype: float32, sampler_dtype: bfloat16}}}}" for name in TINY.members],
     ),
-    "group": Row("PPO, group advantages", ppo=["ppo.advantage=group", *IN_GROUPS]),
-    "group-mean": Row(
-        "PPO, group advantages scaled by their mean, with revisits",
-        ppo=["ppo.advantage=group", "ppo.scale_rewards=mean", "ppo.revisit_share=0.25", *IN_GROUPS],
-    ),
+    "group": Row("PPO, group advantages", ppo=[*BY_GROUPS, "ppo.scale_rewards=none"]),
+    "group-mean": Row("PPO, groups scaled by their mean", ppo=[*BY_GROUPS, "ppo.scale_rewards=mean"]),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
     "grpo": recipe("GRPO", "grpo"),
     "dr-grpo": recipe("Dr. GRPO", "dr_grpo"),

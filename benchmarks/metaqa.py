@@ -148,7 +148,8 @@ class Study:
         if evaluate(ensemble, task, folder=folder)["incomplete"]:
             raise UserError(f"Some episodes failed: see {folder}. The same command tries them again.")
         about = {"row": row, "label": ROWS[row], "place": list(ROWS).index(row)}
-        save_row(results, about, ensemble.config, EvalFolder(folder), cost)
+        scores = {outcome.id: outcome.score for outcome in EvalFolder(folder).outcomes()}
+        save_row(results, about, ensemble.config, scores, cost)
 
 
 def _chain(example: Example) -> str:

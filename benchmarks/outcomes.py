@@ -1,6 +1,7 @@
 """A study's rows as files to commit: settings, ids and scores, and no data. Tables are made from them.
 
 `python -m benchmarks.outcomes PAGE.md` rewrites each table that stands under `<!-- table: FOLDER ROW -->`.
+The others are compared with ROW. If more names follow it, only those rows are shown.
 """
 
 import re
@@ -12,18 +13,16 @@ from statistics import fmean
 from immo.config.loading import flatten
 from immo.config.schema import Config
 from immo.evaluation import wording
-from immo.evaluation.folder import EvalFolder
 from immo.evaluation.statistics import paired_test
 from immo.utils.files import read_json, write_json
 
 VERSION = 1
-_TABLE = re.compile(r"(<!-- table: (\S+) (\S+) -->\n)(?:\|.*\n)*")
+_TABLE = re.compile(r"(<!-- table: (\S+) (.+) -->\n)(?:\|.*\n)*")
 
 
-def save_row(results: Path, about: dict, config: Config, folder: EvalFolder, cpu_seconds: int) -> None:
+def save_row(results: Path, about: dict, config: Config, scores: dict[str, float], cpu_seconds: int) -> None:
     """`about` holds the `row`, its `label` and its `place` in the table. `cpu_seconds` are of training."""
     settings = flatten(_without_folders(config.model_dump(mode="json", exclude_defaults=True)))
-    scores = {outcome.id: outcome.score for outcome in folder.outcomes()}
     record = {"seed": config.seed, "cpu_seconds": cpu_seconds, "settings": settings, "scores": scores}
     write_json(results / f"{about['row']}-{config.seed}.json", {"version": VERSION, **about, **record})
 
@@ -36,12 +35,13 @@ def _without_folders(value: object) -> object:
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
-def table(folder: Path, against: str) -> str:
+def table(folder: Path, against: str, *shown: str) -> str:
     """One line for each row, over its seeds. The test pairs the seeds that it shares with `against`."""
     rows: dict[str, dict[int, dict]] = defaultdict(dict)
     records = [read_json(file, VERSION) for file in folder.glob("*.json")]
     for record in sorted(records, key=lambda record: (record["place"], record["seed"])):
-        rows[record["row"]][record["seed"]] = record
+        if not shown or record["row"] in (against, *shown):
+            rows[record["row"]][record["seed"]] = record
     lines = [
         f"| row | n | accuracy, by seed | points above `{against}` (95% interval) | CPU minutes to train |",
         "|---" * 5 + "|",
@@ -70,7 +70,7 @@ def _difference(ours: dict[int, dict], theirs: dict[int, dict]) -> str:
 
 def with_tables(page: Path) -> str:
     """FOLDER is relative to the page."""
-    return _TABLE.sub(lambda found: found[1] + table(page.parent / found[2], found[3]), page.read_text())
+    return _TABLE.sub(lambda at: at[1] + table(page.parent / at[2], *at[3].split()), page.read_text())
 
 
 if __name__ == "__main__":

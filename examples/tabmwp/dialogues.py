@@ -1,7 +1,8 @@
 """Training dialogues for TabMWP, written by rules from each problem's table and worked solution.
 
-The Observer copies the table out. The Reasoner quotes the rows that matter, calls the calculator if there
-is anything to compute, and answers. These rules write training data only: no society runs them.
+The Observer copies the table out or, with `turns: 1`, the rows that the Reasoner asks for. The Reasoner
+quotes the rows that matter, calls the calculator if there is anything to compute, and answers. These rules
+write training data only: no society runs them.
 
 A small model loses its place in a bare list of numbers. So numbers keep the name of their row or column.
 """
@@ -13,6 +14,8 @@ from fractions import Fraction
 from immo import calculator
 
 NUMBER = r"-?\$?\d[\d,]*(?:\.\d+)?(?<!,)"
+WHOLE_TABLE = "What is in the table?"
+SOME_ROWS = "What are the rows for "
 
 
 @dataclass
@@ -24,19 +27,42 @@ class Step:
     answer: str | None = None
 
 
-def write(example):
+def write(example, turns=0):
     table = rows_of(example.caption)
     steps = (rule(example, table) for rule in RULES)
     step = next(filter(None, steps), None)
     if step is None:
         return None
+    question = question_for(step, example.problem.question, table) if turns else WHOLE_TABLE
+    read = reading(table, question)
+    quoted = [with_columns(row, table) for row in step.rows if question == WHOLE_TABLE]
     action = f"calculator({step.expression})" if step.expression else "Ready."
-    quoted = [with_columns(row, table) for row in step.rows]
     return [
-        ("caption", as_text(table)),
+        *([("ask", question), ("observe", read)] if turns else [("caption", read)]),
         ("act", f"{as_text(quoted)}\n{action}".strip()),
         ("answer", step.answer or calculator(step.expression)),
     ]
+
+
+def question_for(step, problem, table):
+    """The Reasoner has not seen the table, so it can ask only for rows that the problem names."""
+    named = [row for row in named_rows(table, problem) if row in step.rows]
+    known = {number.lstrip("-") for number in numbers_in(f"{as_text(named)} {problem}")}
+    if not named or len(named) < len(step.rows) or not known >= set(numbers_in(step.expression or "")):
+        return WHOLE_TABLE
+    return f"{SOME_ROWS}{'; '.join(mention_of(row[0], problem)[0] for row in named)}?"
+
+
+def reading(table, question):
+    """The Observer's true reply."""
+    if not question.startswith(SOME_ROWS):
+        return as_text(table)
+    return as_text(with_columns(row, table) for row in named_rows(table, question.removeprefix(SOME_ROWS)))
+
+
+def numbers_in(text):
+    """A minus is a sign only at the start of a cell."""
+    return re.findall(r"(?:(?<=\| )-)?\d+(?:[.:]\d+)?", re.sub(r"(?<=\d),(?=\d{3})|\$", "", text))
 
 
 def rows_of(table):
@@ -70,19 +96,18 @@ def is_number(cell):
     return bool(re.fullmatch(NUMBER, cell))
 
 
-def place_of(label, text):
+def mention_of(label, text):
     """Where the text names the label, in the singular or the plural."""
     words = (re.sub("(y|s)?$", "(?:y|ies|e?s)?", re.escape(word), count=1) for word in label.split())
-    found = label and re.search(rf"(?<!\w){' '.join(words)}(?!\w)", text, re.IGNORECASE)
-    return found.start() if found else None
+    return label and re.search(rf"(?<!\w){' '.join(words)}(?!\w)", text, re.IGNORECASE)
 
 
 def named_rows(table, text):
     """In the order in which the text names them. Of `red pen` and `dark red pen`, the longer wins."""
     found = []
     for row in sorted(table, key=lambda row: -len(row[0])):
-        if re.search(r"\d", " ".join(row[1:])) and (at := place_of(row[0], text)) is not None:
-            found.append((at, row))
+        if re.search(r"\d", " ".join(row[1:])) and (mention := mention_of(row[0], text)):
+            found.append((at := mention.start(), row))
             text = text[:at] + "#" * len(row[0]) + text[at + len(row[0]) :]
     return [row for _, row in sorted(found)]
 
@@ -166,7 +191,7 @@ def comparison(example, table):
         rows = [next(iter(named_rows(grid, choice)), None) for choice in choices]
         if not choices or None in rows or not all(is_number(cell) for row in rows for cell in row[1:]):
             continue
-        asked = [n for n, name in enumerate(grid[0]) if n and place_of(name, question) is not None]
+        asked = [n for n, name in enumerate(grid[0]) if n and mention_of(name, question)]
         columns = asked if len(asked) == 1 else range(1, len(rows[0]))
         form = "abs({})" if "absolute value" in solution else "{}"
         terms = [(row[0], form.format("+".join(bare(row[n]) for n in columns))) for row in rows]

@@ -1,0 +1,8 @@
+# The Reasoner asks for the rows that it needs, and the Observer reads only those.
+extends: few.yaml
+
+members:
+  reasoner: {max_new_tokens: 48}
+
+societies:
+  monologue: {turns: 1, caption_prompt: ""}

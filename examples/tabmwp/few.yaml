@@ -1,0 +1,17 @@
+# A warm-up on few dialogues. Then the Reasoner learns from answers alone, and the Observer stays frozen.
+extends: society.yaml
+
+prep: {limit: 200}
+
+sft: {held_out: 0}
+
+ppo:
+  members: [reasoner]
+  epochs: 1
+  epoch_size: 640
+  scale_rewards: mean
+  group_size: 6
+  learning_rate: 2.0e-4
+  kl_coef: 0
+  batch_size: 8
+  num_mini_batches: 1
