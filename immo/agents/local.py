@@ -15,7 +15,7 @@ from immo.models.base import Base
 from immo.models.devices import autocasts, device_name
 from immo.models.prompts.rendering import Renderer
 from immo.models.sampling.loop import Row
-from immo.models.sampling.replies import Draft, Plan
+from immo.models.sampling.replies import Plan, ReplyPlanner
 from immo.models.sampling.sampler import LocalSampler, Sampler, Weights
 from immo.models.sampling.vllm.sampler import VllmSampler
 from immo.models.scoring import Scorer, Scores
@@ -144,4 +144,4 @@ class LocalAgent:
 
     def _plan(self, call: Call) -> Plan:
         named = replace(call, member=call.member or self.name)
-        return (yield from Draft(named, self.base, self._renderer, self.settings).plan())
+        return (yield from ReplyPlanner(named, self.base, self._renderer, self.settings).plan())

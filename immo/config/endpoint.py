@@ -1,3 +1,6 @@
+"""An endpoint's settings, and its key, which is read from the environment and kept out of all text."""
+
+import os
 import re
 from typing import Literal
 from urllib.parse import urlsplit
@@ -5,11 +8,14 @@ from urllib.parse import urlsplit
 from pydantic import JsonValue, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from immo.config.base import MayChange, Settings
+from immo.utils.errors import UserError
 
-NOT_A_NAME = "Give the name of the key's variable in capitals, such as OPENAI_API_KEY, not the key."
+_NOT_A_NAME = "Give the name of the key's variable in capitals, such as OPENAI_API_KEY, not the key."
+# Servers that check no key are given words such as "EMPTY", which a reply may rightly contain.
+_SHORTEST_SECRET = 8
 
 
-def is_variable_name(name: str) -> bool:
+def _is_variable_name(name: str) -> bool:
     # Capitals only, because many keys (hf_..., gsk_...) are themselves valid identifiers.
     return name.isidentifier() and name.isupper()
 
@@ -50,6 +56,23 @@ class EndpointSettings(Settings):
     @field_validator("key_env")
     @classmethod
     def _is_a_name(cls, name: str | None) -> str | None:
-        if name is not None and not is_variable_name(name):
-            raise ValueError(NOT_A_NAME)
+        if name is not None and not _is_variable_name(name):
+            raise ValueError(_NOT_A_NAME)
         return name
+
+
+def read_key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    if not _is_variable_name(variable):
+        raise UserError(_NOT_A_NAME)
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise UserError(f"The environment variable {variable} is not set. Run: export {variable}=YOUR_KEY")
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"The key in {variable} holds a line break or a non-ASCII character. Copy it again.")
+    return key
+
+
+def without_key(text: str, key: str | None) -> str:
+    return text.replace(key, "[key]") if key and len(key) >= _SHORTEST_SECRET else text

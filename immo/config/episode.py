@@ -1,4 +1,6 @@
-from pydantic import PositiveFloat, PositiveInt
+"""The limits of one episode, and of its tool calls."""
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from immo.config.base import Settings
 
@@ -13,3 +15,12 @@ class EpisodeSettings(Settings):
 
     It also limits one call of your reward, or of your function that writes dialogues.
     """
+
+
+class ToolSettings(Settings):
+    max_calls: NonNegativeInt = 8
+    """Tool calls in one episode, over all its roles. After that, members reply without tools."""
+    timeout: PositiveFloat = 10
+    """Seconds that one call may take. Its episode then fails."""
+    max_characters: PositiveInt = 1000
+    """A longer result is cut, and the member is told so."""

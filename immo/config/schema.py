@@ -7,10 +7,9 @@ from pydantic import model_validator
 
 from immo.config.base import Auto, Settings
 from immo.config.data import DataSettings
-from immo.config.episode import EpisodeSettings
+from immo.config.episode import EpisodeSettings, ToolSettings
 from immo.config.evaluation import EvalSettings
 from immo.config.members import MemberSettings
-from immo.config.tools import ToolSettings
 from immo.config.training import CheckpointSettings, PpoSettings, PrepSettings, SftSettings
 from immo.utils.errors import unknown
 from immo.utils.yaml_files import dump_yaml

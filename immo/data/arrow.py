@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from immo.core.episode import ImageRef
-from immo.data.records import Record
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 CLIP_SUFFIXES = (".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".wav", ".mp3", ".flac", ".m4a")
 

@@ -29,11 +29,11 @@ class Seen(NamedTuple):
 
 def digests(*problems: Problem) -> set[str]:
     """One for each image. A problem without an image has one for its text, with its choices in any order."""
-    found = (list(map(image_digest, problem.images)) or [_text_digest(problem)] for problem in problems)
+    found = (list(map(_short_digest, problem.images)) or [_text_digest(problem)] for problem in problems)
     return {digest for each in found for digest in each if digest}
 
 
-def image_digest(image: ImageRef) -> str:
+def _short_digest(image: ImageRef) -> str:
     """Of its bytes. A missing file has none."""
     if image.fetch:
         named = _NAMED_BY_CONTENT.search(image.source)
@@ -52,7 +52,7 @@ def example_digest(example: Example) -> str:
     keys = [example.answer, example.accepted, example.direct_answers, example.rationales, example.caption]
     text = json.dumps(
         [posed, keys, list(example.columns.items())],
-        default=lambda value: image_digest(value) if isinstance(value, ImageRef) else type(value).__name__,
+        default=lambda value: _short_digest(value) if isinstance(value, ImageRef) else type(value).__name__,
         skipkeys=True,
     )
     return _digest(text.encode())
@@ -64,7 +64,7 @@ def families(examples: Sequence[Example]) -> list[str]:
     sizes = {image: _size(image) for image in images}
     counts = Counter(sizes.values())
     # A file that no other equals in size needs no reading.
-    alike = {image: image_digest(image) for image in images if counts[sizes[image]] > 1 or None in counts}
+    alike = {image: _short_digest(image) for image in images if counts[sizes[image]] > 1 or None in counts}
     names, first_with, pairs = list(map(family_of, examples)), dict[str, str](), []
     for name, example in zip(names, examples, strict=True):
         found = list(map(alike.get, example.problem.images)) or [_text_digest(example.problem)]

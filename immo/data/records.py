@@ -9,9 +9,8 @@ from typing import Any
 
 from immo.data.faults import BadRow, Faults
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.text_files import BLANKS, open_text
-
-Record = dict[str, Any]
 
 _WRAPPERS = ("data", "records", "rows", "items", "examples", "questions", "problems")
 

@@ -26,9 +26,8 @@ from immo.runs.folder import exclusive
 from immo.runs.replies import ReplyStore
 from immo.runtime import Society
 from immo.utils import processes
-from immo.utils.errors import UserError
+from immo.utils.errors import FailureStreaks, UserError
 from immo.utils.files import Record
-from immo.utils.streaks import FailureStreaks
 from immo.utils.terminal import progress, say
 
 

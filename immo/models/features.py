@@ -1,7 +1,6 @@
 """Each image is encoded once: its features are kept in memory and on disk."""
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from torch import Tensor
 from immo.core.episode import ImageRef
 from immo.core.images import image_digest, open_image
 from immo.models.families import Family
+from immo.models.layers import weights_digest
 from immo.utils.files import cache_folder, write_atomically
 
 _VERSION = 1
@@ -126,14 +126,12 @@ class FeatureCache:
 
 def _folder_for(family: Family) -> Path:
     recipe = (family.processor.image_processor.to_json_string(), family.settings.image_size)
-    identity = hashlib.sha256(repr((_VERSION, recipe, family.device.type, family.model.dtype)).encode())
-    for name, parameter in family.model.named_parameters():
-        if family.layers.is_vision(name):
-            identity.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    about = repr((_VERSION, recipe, family.device.type, family.model.dtype))
+    vision = (weight for name, weight in family.model.named_parameters() if family.layers.is_vision(name))
     root = cache_folder() / "features"
     with contextlib.suppress(OSError):
         _prune(root)
-    return root / identity.hexdigest()[:24]
+    return root / weights_digest(about, vision)
 
 
 def _prune(root: Path) -> None:

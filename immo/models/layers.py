@@ -1,12 +1,15 @@
-"""Which of a model's layers see images, and which can take an adapter."""
+"""Which of a model's layers see images, which can take an adapter, and how weights are named."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from immo.utils.errors import UserError
 
+DIGEST_LENGTH = 24
 _QUERY_AND_VALUE = (
     *("q_proj", "v_proj", "q", "v", "query", "value"),
     *("c_attn", "query_key_value", "qkv_proj", "q_b_proj", "kv_b_proj"),
@@ -67,6 +70,14 @@ def outside_language_model(model: Any) -> list[str]:
         return found
 
     return [] if model in parts else others(model, "")
+
+
+def weights_digest(about: str, weights: Iterable[Tensor]) -> str:
+    """Of a text that describes the weights, and of their bits."""
+    digest = hashlib.sha256(about.encode())
+    for weight in weights:
+        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:DIGEST_LENGTH]
 
 
 def layout_free(name: str) -> str:

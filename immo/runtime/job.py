@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from immo.config.episode import EpisodeSettings
-from immo.config.tools import ToolSettings
+from immo.config.episode import EpisodeSettings, ToolSettings
 from immo.core.episode import Agent, Call, Choose, Problem, Reply, Turn
 from immo.runtime.society import Society
 

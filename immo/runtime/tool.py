@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from immo.config.tools import ToolSettings
+from immo.config.episode import ToolSettings
 from immo.core.episode import ImageRef, Reply, ToolSchema, image_mark
 from immo.core.images import image_from
 from immo.core.tool_calls import ERROR, ToolCall, signature

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend, and how they are worded."""
+"""Mistakes that the user can mend, how they are worded, and failures in a row."""
 
 import difflib
 import importlib
@@ -6,13 +6,16 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from itertools import count, takewhile
 from pathlib import Path
 from types import ModuleType
+from typing import Generic, TypeVar
 
 _LIBRARIES = (
     f"{Path(__file__).parents[1]}{os.sep}",
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
 )
+Failure = TypeVar("Failure")
 
 
 class UserError(Exception):
@@ -41,3 +44,30 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"{module} is needed for this but cannot be imported ({error}). "
             f'In your clone of immo, run: pip install ".[{extra}]"'
         ) from error
+
+
+class FailureStreaks(Generic[Failure]):
+    """Failures in a row tell an outage or a broken program from a few hard problems.
+
+    limit: how many in a row are too many. None allows any number.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._failures: dict[int, Failure] = {}
+
+    def add(self, failure: Failure, place: int | None = None) -> list[Failure]:
+        """The streak that this failure is in, if that is too long, and otherwise nothing.
+
+        place: for attempts that end in another order than they are counted in. Default: after the last.
+        """
+        if self._limit is None:
+            return []
+        place = len(self._failures) if place is None else place
+        self._failures[place] = failure
+        sides = (takewhile(self._failures.__contains__, count(place + way, way)) for way in (-1, 1))
+        streak = [failure, *(self._failures[at] for side in sides for at in side)]
+        return streak if len(streak) >= self._limit else []
+
+    def clear(self) -> None:
+        self._failures.clear()

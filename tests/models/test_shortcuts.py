@@ -15,7 +15,7 @@ from immo.config.members import MemberSettings
 from immo.core.episode import ImageRef, Reply, Turn
 from immo.models.cpu_linear import speed_up_frozen_linears
 from immo.models.fused import fuse_lora, speed_up_layers
-from immo.models.sampling.replies import Draft
+from immo.models.sampling.replies import ReplyPlanner
 from tests import tiny
 
 
@@ -58,7 +58,7 @@ def speaker():
 @given(text=st.text("ab ?\né→", max_size=10), stop=st.text("ab ?\né→", min_size=1, max_size=2))
 def test_a_reply_stops_at_the_first_token_that_completes_a_stop_string(speaker, text, stop):
     call, renderer = tiny.call("red", stop=(stop,)), speaker._renderer
-    [row] = next(Draft(call, speaker.base, renderer, speaker.settings).plan())
+    [row] = next(ReplyPlanner(call, speaker.base, renderer, speaker.settings).plan())
     ids = list(renderer.encode(text))
     for end in range(1, len(ids) + 1):
         stops = call.end_of(renderer.text(ids[:end])) is not None

@@ -9,7 +9,7 @@ from PIL import Image
 import immo
 from immo import ImageRef, Problem, Tools, UserError, calculator, image_from, zoom
 from immo.agents.scripted import ScriptedAgent
-from immo.config.tools import ToolSettings
+from immo.config.episode import ToolSettings
 from immo.core.images import open_image
 from immo.core.tool_calls import as_chat, as_plain
 from immo.runs.transcripts import episode_from_json, episode_to_json

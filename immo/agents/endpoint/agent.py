@@ -31,9 +31,8 @@ from immo.core.episode import ACT, Call, ImageRef, Message, Reply
 from immo.core.tool_calls import as_plain
 from immo.runs.replies import ReplyStore
 from immo.utils.background import background_loop
-from immo.utils.errors import UserError
-from immo.utils.streaks import FailureStreaks
-from immo.utils.terminal import say
+from immo.utils.errors import FailureStreaks, UserError
+from immo.utils.terminal import say, warn
 
 _MOST_FAILURES_IN_A_ROW = 8
 _MOST_TRIMS = 16
@@ -306,4 +305,4 @@ class EndpointAgent:
     def _warn(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
-            say(f"Warning: {text}", "yellow")
+            warn(text)

@@ -18,8 +18,7 @@ from immo.agents.endpoint.faults import (
     outage,
     quote,
 )
-from immo.agents.endpoint.keys import read_key, without_key
-from immo.config.endpoint import EndpointSettings
+from immo.config.endpoint import EndpointSettings, read_key, without_key
 
 T = TypeVar("T")
 

@@ -8,9 +8,8 @@ from PIL import Image
 from pydantic import NonNegativeFloat, PositiveInt
 
 from immo.agents.endpoint.faults import RefusedField, fault_for, quote
-from immo.agents.endpoint.keys import read_key, without_key
 from immo.agents.makers.base import FolderSettings, Maker, load_pretrained, read_settings, require_fit
-from immo.config.endpoint import EndpointSettings
+from immo.config.endpoint import EndpointSettings, read_key, without_key
 from immo.config.members import MemberSettings
 from immo.core.episode import Call, ImageRef
 from immo.core.images import open_image

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from immo.agents.endpoint.keys import read_key
 from immo.cli import options
 from immo.cli.output import print_json, print_table, print_text
+from immo.config.endpoint import read_key
 from immo.ensemble import open_ensemble
 from immo.runs.folder import Run
 from immo.utils.errors import import_extra

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from immo.data.arrow import ArrowRows
-from immo.data.records import Record
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 _TIMEOUT_SECONDS = 5
 _SUBSETS = re.compile(r"(?:available configs|configurations in the cache): \[?([^\]\n]+)")

@@ -11,8 +11,8 @@ from immo.data.benchmarks.hub import hub_records
 from immo.data.benchmarks.sources import Reading
 from immo.data.example import Example
 from immo.data.faults import Faults
-from immo.data.records import Record
 from immo.utils.errors import UserError, unknown
+from immo.utils.files import Record
 
 SPLITS = ("train", "val", "test", "trainval", "minitrain", "minival", "minitest")
 REPORTED = "test"

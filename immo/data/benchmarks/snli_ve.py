@@ -10,8 +10,9 @@ from immo.data.benchmarks.hub import hub_file
 from immo.data.benchmarks.sources import Reading
 from immo.data.example import Example
 from immo.data.faults import BadRow, Faults
-from immo.data.records import Record, scan_records
+from immo.data.records import scan_records
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 SPLITS = ("train", "val", "test")
 REPORTED = "test"

@@ -14,9 +14,9 @@ from immo.core.episode import ImageRef
 from immo.data.arrow import ArrowRows
 from immo.data.example import Example
 from immo.data.faults import BadRow, Faults
-from immo.data.records import Record
 from immo.data.splits import SPLITS, split_name
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.text_files import open_text
 
 _SHARD = re.compile(r"-\d+-of-(\d+)")

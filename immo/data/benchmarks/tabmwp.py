@@ -6,8 +6,8 @@ from immo.data.benchmarks import sources
 from immo.data.benchmarks.sources import Reading
 from immo.data.example import Example
 from immo.data.faults import BadRow, Faults
-from immo.data.records import Record
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 SPLITS = ("train", "val", "test")
 REPORTED = "test"

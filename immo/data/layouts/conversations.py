@@ -11,7 +11,7 @@ from immo.data.example import RecordedCall
 from immo.data.faults import BadRow, quoted
 from immo.data.layouts.cells import listed, text_of
 from immo.data.layouts.marks import PLACEHOLDER
-from immo.data.records import Record
+from immo.utils.files import Record
 
 _ROLES = {
     **{role: role for role in ("user", "assistant", "system", "tool")},

@@ -12,8 +12,8 @@ from immo.data.layouts.cells import embeds_image, listed
 from immo.data.layouts.columns import Named
 from immo.data.layouts.conversations import exchanges, has_reply, is_conversation
 from immo.data.layouts.rows import RawRow, Source, cell_at
-from immo.data.records import Record
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.terminal import say
 
 _ROWS_TRIED = 100

@@ -8,7 +8,7 @@ from typing import Any
 from immo.core.episode import image_mark
 from immo.data.faults import BadRow
 from immo.data.layouts.cells import Image, images_of
-from immo.data.records import Record
+from immo.utils.files import Record
 
 MAX_IMAGES = 64
 PLACEHOLDER = "<image>"

@@ -12,15 +12,14 @@ from immo.core.episode import Problem
 from immo.data.example import Example, Task
 from immo.data.faults import BadRow, Faults, quoted
 from immo.data.layouts.choices import Choices, right_choices, split_cells
-from immo.data.layouts.entries import Entry, read_entry
-from immo.data.layouts.fields import read_fields
+from immo.data.layouts.entries import Entry, read_entry, read_fields
 from immo.data.layouts.known import TABLE, Layout, layout_of
 from immo.data.layouts.photos import Located, find_images
 from immo.data.layouts.rows import Columns, Source
 from immo.data.layouts.unseen import refuse_unseen_media
-from immo.data.records import Record
 from immo.data.splits import ALL, SPLITS, linked, split_name
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 from immo.utils.terminal import say
 
 MAX_CHOICES = 2_000

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from immo.data.faults import BadRow
-from immo.data.records import Record
 from immo.utils.errors import UserError, unknown
+from immo.utils.files import Record
 
 MAX_ROWS = 5_000_000
 BLANK: tuple[object, ...] = (None, "", [])

@@ -9,8 +9,8 @@ from immo.data.layouts.cells import IMAGE_SUFFIXES, embeds_image
 from immo.data.layouts.columns import key_of
 from immo.data.layouts.entries import Entry
 from immo.data.layouts.rows import BLANK, Source
-from immo.data.records import Record
 from immo.utils.errors import UserError
+from immo.utils.files import Record
 
 _CLIP = re.compile(r"(?:video|audio)s?(?:path|file|filename|url)?s?")
 _ID = re.compile(r"(?:image|img|photo|picture|(?P<clip>video|audio))(?:id|name)s?")

@@ -35,8 +35,8 @@ class _Written:
         self.allowed += [(token,) for token in ids]
 
 
-class Draft:
-    """One call's reply in the making."""
+class ReplyPlanner:
+    """Plans the rows of one call's reply, and reads the reply from them."""
 
     def __init__(self, call: Call, base: Base, renderer: Renderer, settings: MemberSettings) -> None:
         self._call, self._family, self._renderer = call, base.family, renderer

@@ -3,7 +3,6 @@
 First the teacher writes a lesson for each rationale. Then, with the teacher unloaded, the society is played.
 """
 
-import json
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import partial
@@ -17,8 +16,8 @@ from immo.training.prep.scripts import check_replies
 from immo.training.stage import Stage
 from immo.utils import processes
 from immo.utils.errors import UserError
-from immo.utils.files import Record, append_lines, read_lines, write_atomically
-from immo.utils.terminal import Forecast, progress, say
+from immo.utils.files import Record, append_lines, read_lines, write_lines
+from immo.utils.terminal import Forecast, progress, say, warn
 
 _CURE = (
     "Read lessons.jsonl in the run. In a new run, try a stronger prep.teacher or more prep.attempts; "
@@ -40,7 +39,7 @@ def prepare(stage: Stage) -> Record:
 
     lessons = _chunks(stage, list(filter(author.needs_lesson, examples)), _by_id(run.lessons))
     forecast = Forecast("prep", {"lessons": len(lessons), "dialogues": len(_unwritten(stage, examples))})
-    with stage.ensemble.storing_replies(ReplyStore(run.path)) as paid:
+    with stage.ensemble.storing_replies(ReplyStore(run.path)) as stored_replies:
         if lessons:
             stage.announce([settings.teacher])
             _write(stage, "lessons", lessons, author.lessons, forecast, _by_id(run.lessons).values())
@@ -54,11 +53,9 @@ def prepare(stage: Stage) -> Record:
     summary = {"dialogues": len(written), "rejected": dict(rejected.most_common())}
     say(f"prep: {len(written)} dialogues in {run.dialogues}; rejected: {_listed(rejected) or 'none'}")
     if failed := failures({"summary": summary}):
-        say(
-            f"Warning: {failed} problem(s) failed. Until SFT begins, the same command retries them.", "yellow"
-        )
+        warn(f"{failed} problem(s) failed. Until SFT begins, the same command retries them.")
     elif processes.is_main_process():
-        paid.discard()
+        stored_replies.discard()
     if not author.writer:
         _warn_of_unused_solutions(written.values(), examples)
     stage.finish(summary)
@@ -75,7 +72,7 @@ def _forget_failures(file: Path) -> None:
     records = list(read_lines(file, VERSION)) if processes.is_main_process() else []
     kept = [record for record in records if not (record["rejected"] or "").startswith(FAILURES)]
     if len(kept) < len(records):
-        write_atomically(file, "".join(json.dumps(record) + "\n" for record in kept))
+        write_lines(file, kept)
     processes.gather(None)
 
 
@@ -133,10 +130,9 @@ def _warn_of_unused_solutions(dialogues: Iterable[Record], examples: Sequence[Ex
         for turn in record["turns"]
     )
     if solutions and not any(used):
-        say(
-            f"Warning: {len(solutions)} problem(s) have a worked solution, and no dialogue uses one. "
-            "To make it a role's reply, set prep.replies.ROLE=solution in a new run.",
-            "yellow",
+        warn(
+            f"{len(solutions)} problem(s) have a worked solution, and no dialogue uses one. "
+            "To make it a role's reply, set prep.replies.ROLE=solution in a new run."
         )
 
 

@@ -16,9 +16,9 @@ from immo.rewards.named import mean_rewards
 from immo.runs.transcripts import problem_to_json
 from immo.training.rl.rollouts import Group, Trajectory, differing
 from immo.utils import processes
+from immo.utils.errors import FailureStreaks
 from immo.utils.files import Record
 from immo.utils.own_code import OwnCodeFailed
-from immo.utils.streaks import FailureStreaks
 from immo.utils.terminal import warn
 
 _MOST_FAILED_PROBLEMS = 256

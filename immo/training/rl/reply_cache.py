@@ -6,17 +6,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from immo.agents.local import LocalAgent
 from immo.core.episode import Call, Reply
 from immo.core.images import image_digest
 from immo.ensemble import Ensemble
 from immo.ensemble.casting import members_of
+from immo.models.layers import DIGEST_LENGTH, weights_digest
 from immo.runs.replies import ReplyStore
 from immo.utils import processes
-
-_DIGEST_LENGTH = 24
 
 
 class FrozenReplies:
@@ -43,8 +40,8 @@ class FrozenReplies:
             for digest in digests.values()
         }
         self._stores = {name: self._by_digest[digest] for name, digest in digests.items()}
-        for file in self._folder.glob(f"{'?' * _DIGEST_LENGTH}.rank*.jsonl"):
-            if file.name[:_DIGEST_LENGTH] not in self._by_digest:
+        for file in self._folder.glob(f"{'?' * DIGEST_LENGTH}.rank*.jsonl"):
+            if file.name[:DIGEST_LENGTH] not in self._by_digest:
                 file.unlink(missing_ok=True)
 
     def key(self, call: Call) -> str | None:
@@ -87,8 +84,6 @@ class FrozenReplies:
         self._unsaved = {}
 
     def _digest(self, name: str) -> str:
-        digest = hashlib.sha256(self._identities[name].encode())
-        if name in self._trained and isinstance(agent := self._ensemble[name], LocalAgent):
-            for parameter in agent.trainable().values():
-                digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:_DIGEST_LENGTH]
+        agent = self._ensemble[name] if name in self._trained else None
+        weights = agent.trainable().values() if isinstance(agent, LocalAgent) else ()
+        return weights_digest(self._identities[name], weights)

@@ -17,7 +17,7 @@ from immo.models.sampling.sampler import Sampler, Weights
 from immo.models.sampling.vllm.client import Client, Generated, ServedAdapter, ServerFault
 from immo.models.sampling.vllm.rows import Completer
 from immo.utils.errors import UserError
-from immo.utils.terminal import say
+from immo.utils.terminal import say, warn
 
 _PROBE_TOKENS = 16
 # In nats a token. Rounding gives a few hundredths, and another model several.
@@ -72,10 +72,7 @@ class VllmSampler:
                 f"{server} cannot sample for {self._name}: {fault} See docs/gpus.md for its command."
             )
         if fault and not self._fault:
-            say(
-                f"Warning: {server} failed: {fault} {self._name} samples by itself until it is back.",
-                "yellow",
-            )
+            warn(f"{server} failed: {fault} {self._name} samples by itself until it is back.")
         if self._fault and not fault:
             say(f"{server} samples for {self._name} again.")
         self._fault, self._has_worked = fault, True
