@@ -30,19 +30,19 @@ from immo.utils.files import write_atomically
 ROWS = {
     "one-search": "one search, then an answer, untrained",
     "untrained": "the monologue, untrained",
-    "sft": "the monologue after SFT on 9 two-hop dialogues",
+    "sft": "the monologue after SFT on 21 two-hop dialogues",
     "ppo": "then PPO of both members in turn",
     "reasoner": "PPO of the Reasoner alone",
     "observer": "PPO of the Observer alone",
-    "unscaled": "PPO with `scale_rewards: none`",
     "long-sft": "SFT for as long as SFT and PPO",
-    "more-sft": "SFT on a dialogue for each of the 21 chains",
     "rejection": "rejection sampling in place of PPO",
     "tool-sft": "one model with the search tool, after SFT",
     "tool-ppo": "that model after PPO",
+    "fewer-sft": "the monologue after SFT on 9 dialogues",
+    "fewer-ppo": "then PPO, with the default `loss_type`",
 }
-STARTS = dict.fromkeys(("ppo", "reasoner", "observer", "unscaled", "rejection"), "sft")
-STARTS["tool-ppo"] = "tool-sft"
+STARTS = dict.fromkeys(("ppo", "reasoner", "observer", "rejection"), "sft")
+STARTS |= {"tool-ppo": "tool-sft", "fewer-ppo": "fewer-sft"}
 UNTRAINED = ("one-search", "untrained")
 ONE_HOP_OF_A_KIND = 12
 
@@ -79,19 +79,17 @@ class Study:
             changes += [f"ppo.members=[{row}]", f"ppo.epoch_size={size}"]
         if row == "rejection":
             changes += ["ppo.recipe=rejection"]
-        if row == "unscaled":
-            changes += ["ppo.scale_rewards=none"]
         if row == "long-sft":
             factor, epochs = self.cost("ppo") / max(self.cost("sft"), 1), self.config.sft.epochs
             longer = {name: for_member(epochs, name) * max(factor, 1) for name in ppo.members}
             changes += [f"sft.epochs={json.dumps(longer)}"]
-        if row == "more-sft":
-            changes += ["sft.epochs.reasoner=4"]
+        if row.startswith("fewer"):
+            changes += ["sft.epochs.reasoner=6", "ppo.loss_type=null"]
         return [*changes, f"sft.dialogues={json.dumps(str(self.dialogues(row)))}"]
 
     def dialogues(self, row: str) -> Path:
-        """One for each kind of second question. One-hop questions, two to a dialogue, teach the Observer."""
-        kind = "tool" if row.startswith("tool") else "more" if row == "more-sft" else "few"
+        """One for each chain, or each second step. One-hop questions, two to a dialogue, teach the Observer."""
+        kind = next((kind for kind in ("tool", "fewer") if row.startswith(kind)), "chains")
         if (file := self.out / f"dialogues-{kind}-{self.seed}.jsonl").exists():
             return file
         lookup = self.config.societies["lookup"]
@@ -99,7 +97,7 @@ class Study:
         writer = partial(write, documents=search.documents, results=search.results)
         writer = partial(write_calls, tools=[search]) if kind == "tool" else writer
         dialogues = self.written(
-            "two_hop.jsonl", "train", writer, 1, _chain if kind == "more" else _second_step
+            "two_hop.jsonl", "train", writer, 1, _second_step if kind == "fewer" else _chain
         )
         if (self.data / "one_hop.jsonl").exists():
             single = self.written("one_hop.jsonl", None, writer, ONE_HOP_OF_A_KIND, _chain_and_number)

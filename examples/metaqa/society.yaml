@@ -24,7 +24,7 @@ prep:
 
 sft:
   learning_rate: 1.0e-3
-  epochs: {reasoner: 6, observer: 1}
+  epochs: {reasoner: 4, observer: 1}
   batch_size: 2
   warmup_steps: 2
   held_out: 0
@@ -35,6 +35,7 @@ ppo:
   advantage: group
   scale_rewards: mean
   leave_one_out: false
+  loss_type: dapo  # A step in which few groups differ then moves the weights little.
   kl_coef: 0
   epochs: 5
   epoch_size: {reasoner: 192, observer: 32}
