@@ -79,6 +79,10 @@ ROWS = {
     ),
     "group": Row("PPO, group advantages", ppo=[*BY_GROUPS, "ppo.scale_rewards=none"]),
     "group-mean": Row("PPO, groups scaled by their mean", ppo=[*BY_GROUPS, "ppo.scale_rewards=mean"]),
+    "group-mean-dapo": Row(
+        "PPO, groups scaled by their mean, with DAPO's loss",
+        ppo=[*BY_GROUPS, "ppo.scale_rewards=mean", "ppo.loss_type=dapo"],
+    ),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
     "grpo": recipe("GRPO", "grpo"),
     "dr-grpo": recipe("Dr. GRPO", "dr_grpo"),
