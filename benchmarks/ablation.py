@@ -77,10 +77,10 @@ ROWS = {
         "PPO, alternating, sampled in bfloat16",
         ppo=[f"members.{name}={{{{dtype: float32, sampler_dtype: bfloat16}}}}" for name in TINY.members],
     ),
-    "group": Row("PPO, group advantages", ppo=[*BY_GROUPS, "ppo.scale_rewards=none"]),
-    "group-mean": Row("PPO, groups scaled by their mean", ppo=[*BY_GROUPS, "ppo.scale_rewards=mean"]),
-    "group-mean-dapo": Row(
-        "PPO, groups scaled by their mean, with DAPO's loss",
+    "group": Row("PPO, group advantages", ppo=BY_GROUPS),
+    "group-unscaled": Row("PPO, group advantages, unscaled", ppo=[*BY_GROUPS, "ppo.scale_rewards=none"]),
+    "group-dapo": Row(
+        "PPO, group advantages, with DAPO's loss",
         ppo=[*BY_GROUPS, "ppo.scale_rewards=mean", "ppo.loss_type=dapo"],
     ),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),

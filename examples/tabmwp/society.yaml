@@ -40,6 +40,7 @@ ppo:
   epochs: 2
   epoch_size: {reasoner: 208, observer: 32}
   advantage: group
+  scale_rewards: none
   learning_rate: {reasoner: 1.0e-4, observer: 5.0e-5}
   anneal: true
   batch_size: 16

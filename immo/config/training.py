@@ -179,9 +179,10 @@ class PpoSettings(UpdateSettings):
     """Rollouts of each problem, for every `advantage` but gae."""
     leave_one_out: bool = True
     """Compare a rollout with the mean of the others in its group. If false, with the mean of all."""
-    scale_rewards: Literal["none", "mean", "group", "batch"] = "none"
+    scale_rewards: Literal["none", "mean", "group", "batch"] | None = None
     """What a group's advantages are divided by. mean: its mean absolute reward, so that a rare success weighs
     as much as a common one. group and batch: the standard deviation of its rewards, or of the whole step's.
+    Default: mean, but none if there is a `loss_type`, so that a published loss stays as it was published.
     """
     loss_type: Literal["grpo", "dr_grpo", "dapo", "rloo"] | OwnFunction | None = None
     """How losses are averaged, as in TRL. Default: over the tokens of the groups whose rewards differ.

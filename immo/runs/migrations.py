@@ -32,6 +32,7 @@ FORMER: dict[int, Values] = {
     2: {
         "members.*.max_answer_tokens": None,
         "ppo.best_by": "accuracy",
+        "ppo.scale_rewards": "none",
     },
 }
 """By release: the value that it went by for a setting that the next release added or gave another default.
@@ -51,6 +52,8 @@ def config(stored: Values, begun: tuple[str, ...] = ()) -> Values:
     flat, skipped = flatten(stored), tuple(f"{name}." for name in STAGES if name not in begun)
     former = {k: v for k, v in _former(flat, 1).items() if k not in flat and not k.startswith(skipped)}
     ignored = {key: None for key in _without_a_run(flat) if flat[key]}
+    if flat.get("ppo.scale_rewards") == "none" and flat.get("ppo.advantage") not in ("group", "branch"):
+        ignored["ppo.scale_rewards"] = None  # Release 2 listed this default where it had no effect.
     return merge(merge(from_python(former), stored), from_python(ignored))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from immo.config.loading import load_config
+from immo.config.loading import load_config, validate
 from immo.runs import migrations
 from immo.runs.folder import Run
 from tests.release.surface import EVAL
@@ -39,6 +39,12 @@ def test_a_group_run_of_the_first_release_resumes_under_its_own_estimator(cli, s
 
 def test_a_stage_that_has_not_begun_takes_todays_defaults():
     assert migrations.config({"ppo": {"advantage": "group"}}, ("sft",))["ppo"] == {"advantage": "group"}
+
+
+@pytest.mark.parametrize(("advantage", "scale"), [("group", "none"), ("branch", "none"), ("gae", None)])
+def test_the_second_releases_groups_stay_unscaled(advantage, scale):
+    stored = {"ppo": {"advantage": advantage, "leave_one_out": True, "scale_rewards": "none"}}
+    assert validate(migrations.config(stored, ("sft", "ppo"))).ppo.scale_rewards == scale
 
 
 def test_a_changed_default_is_neither_a_change_nor_hides_one(cli, stored, monkeypatch):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from immo.config.training import PpoSettings
 from immo.training.rl import estimators, losses
 
 VECTORS = json.loads((Path(__file__).parent / "ppo_vectors.json").read_text())
@@ -59,6 +60,15 @@ def test_the_adaptive_kl_coefficient_follows_trl():
 def test_a_group_advantage_is_the_lead_over_the_other_rollouts():
     assert estimators.group_advantages([1, 0, 0, 0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
     assert estimators.group_advantages([0.999, 0.998]) == pytest.approx([0.001, -0.001])
+
+
+@pytest.mark.parametrize(
+    ("given", "lead"),
+    [({}, 4), ({"scale_rewards": "none"}, 1), ({"loss_type": "dr_grpo"}, 1), ({"recipe": "rloo"}, 1)],
+)
+def test_groups_are_scaled_by_their_mean_unless_a_published_loss_is_named(given, lead):
+    estimator = estimators.estimator_for(PpoSettings(advantage="group", **given), "reasoner")
+    assert estimator.compare([1, 0, 0, 0], None)[0] == pytest.approx(lead)
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ class GroupBaseline:
         return rewards_differ([row.trajectory for row in group])
 
     def compare(self, rewards: Sequence[float], deviation: float | None) -> list[float]:
-        return group_advantages(rewards, self.settings.leave_one_out, self.settings.scale_rewards, deviation)
+        scale = self.settings.scale_rewards or ("none" if self.settings.loss_type else "mean")
+        return group_advantages(rewards, self.settings.leave_one_out, scale, deviation)
 
 
 class Rejection(GroupBaseline):
