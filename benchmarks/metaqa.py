@@ -88,7 +88,7 @@ class Study:
         return [*changes, f"sft.dialogues={json.dumps(str(self.dialogues(row)))}"]
 
     def dialogues(self, row: str) -> Path:
-        """One for each chain, or each second step. One-hop questions, two to a dialogue, teach the Observer."""
+        """One for each chain or second step. One-hop questions, two to a dialogue, teach the Observer."""
         kind = next((kind for kind in ("tool", "fewer") if row.startswith(kind)), "chains")
         if (file := self.out / f"dialogues-{kind}-{self.seed}.jsonl").exists():
             return file

@@ -31,8 +31,8 @@ def test_each_row_leaves_its_scores_and_no_data_and_is_scored_once(tmp_path, cap
     stored = "".join(file.read_text() for file in out.glob("results/val2/*.json"))
     assert str(tmp_path) not in stored and "film" not in stored
 
-    *two_hop, one_hop = read_dialogues(out / "dialogues-few-0.jsonl")
-    assert len(two_hop) == 7 and {line.role for line in one_hop.lines if line.learn} == {"observer"}
+    *two_hop, one_hop = read_dialogues(out / "dialogues-chains-0.jsonl")
+    assert len(two_hop) == 14 and {line.role for line in one_hop.lines if line.learn} == {"observer"}
     for row, members in (("ppo", 2), ("observer", 1), ("tool-ppo", 1)):
         steps = [line for line in Run(out / f"{row}-0").metrics() if line["stage"] == "ppo"]
         assert len({line["member"] for line in steps}) == members

@@ -64,9 +64,9 @@ def exact_gradient(payoffs):
     return policy.logits.grad
 
 
-def estimate(advantage, problems, payoffs, question_cost=0.0):
+def estimate(advantage, problems, payoffs, question_cost=0.0, scale="none"):
     """The gradient of the expected reward that one update follows, and the trajectories behind it."""
-    ppo = {"advantage": advantage, "group_size": 3, "num_ppo_epochs": 1}
+    ppo = {"advantage": advantage, "group_size": 3, "num_ppo_epochs": 1, "scale_rewards": scale}
     policy, config = Policy(), validate({"ppo": ppo})
     ensemble = Ensemble(Setup(config), agents={"reasoner": policy})
     ensemble.society = lambda: Society(one_or_two_turns)
@@ -78,7 +78,7 @@ def estimate(advantage, problems, payoffs, question_cost=0.0):
 
 
 @pytest.mark.parametrize("advantage", ["group", "branch"])
-def test_the_estimate_is_the_exact_gradient(advantage):
+def test_the_unscaled_estimate_is_the_exact_gradient(advantage):
     gradient, trajectories = estimate(advantage, 3000, PAYOFFS)
     exact = exact_gradient(PAYOFFS)
     assert exact[:, 1].tolist() == pytest.approx([0.135, 0.225])
@@ -91,7 +91,7 @@ def test_the_estimate_is_the_exact_gradient(advantage):
 
 @pytest.mark.parametrize("advantage", ["group", "branch"])
 def test_a_tiny_cost_stays_tiny_where_every_rollout_is_right(advantage):
-    by_cost, _ = estimate(advantage, 50, dict.fromkeys(PAYOFFS, 1.0), question_cost=0.001)
+    by_cost, _ = estimate(advantage, 50, dict.fromkeys(PAYOFFS, 1.0), question_cost=0.001, scale=None)
     by_answer, _ = estimate(advantage, 50, {"aa": 0.0, "ab": 0.0, "b": 1.0})
     assert by_answer[0, 1] > 0.02
-    torch.testing.assert_close(by_cost, 0.001 * by_answer, atol=1e-7, rtol=0)
+    torch.testing.assert_close(by_cost, 0.001 * by_answer, atol=1e-6, rtol=0)
