@@ -84,6 +84,10 @@ ROWS = {
         ppo=[*BY_GROUPS, "ppo.scale_rewards=mean", "ppo.loss_type=dapo"],
     ),
     "branch": Row("PPO, credit by branching", ppo=["ppo.advantage=branch", *IN_GROUPS]),
+    "branch-mean": Row(
+        "PPO, credit by branching, scaled by the mean",
+        ppo=["ppo.advantage=branch", "ppo.scale_rewards=mean", *IN_GROUPS],
+    ),
     "grpo": recipe("GRPO", "grpo"),
     "dr-grpo": recipe("Dr. GRPO", "dr_grpo"),
     "dapo": recipe("DAPO", "dapo"),

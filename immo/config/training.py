@@ -182,7 +182,7 @@ class PpoSettings(UpdateSettings):
     scale_rewards: Literal["none", "mean", "group", "batch"] | None = None
     """What a group's advantages are divided by. mean: its mean absolute reward, so that a rare success weighs
     as much as a common one. group and batch: the standard deviation of its rewards, or of the whole step's.
-    Default: mean, but none if there is a `loss_type`, so that a published loss stays as it was published.
+    Default: mean for `advantage: group` without a `loss_type`, and otherwise none.
     """
     loss_type: Literal["grpo", "dr_grpo", "dapo", "rloo"] | OwnFunction | None = None
     """How losses are averaged, as in TRL. Default: over the tokens of the groups whose rewards differ.
@@ -254,6 +254,11 @@ class PpoSettings(UpdateSettings):
     @property
     def reward_weights(self) -> dict[str, float]:
         return {self.reward: 1.0} if isinstance(self.reward, str) else dict(self.reward)
+
+    @property
+    def reward_scale(self) -> str:
+        """A published loss stays as it was published, and branches learn less when they are scaled."""
+        return self.scale_rewards or ("mean" if self.advantage == "group" and not self.loss_type else "none")
 
     @property
     def has_critic(self) -> bool:

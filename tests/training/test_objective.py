@@ -64,10 +64,10 @@ def test_a_group_advantage_is_the_lead_over_the_other_rollouts():
 
 @pytest.mark.parametrize(
     ("given", "lead"),
-    [({}, 4), ({"scale_rewards": "none"}, 1), ({"loss_type": "dr_grpo"}, 1), ({"recipe": "rloo"}, 1)],
+    [({}, 4), ({"scale_rewards": "none"}, 1), ({"loss_type": "dr_grpo"}, 1), ({"advantage": "branch"}, 1)],
 )
-def test_groups_are_scaled_by_their_mean_unless_a_published_loss_is_named(given, lead):
-    estimator = estimators.estimator_for(PpoSettings(advantage="group", **given), "reasoner")
+def test_groups_are_scaled_by_their_mean_but_no_branch_and_no_published_loss(given, lead):
+    estimator = estimators.estimator_for(PpoSettings(**{"advantage": "group"} | given), "reasoner")
     assert estimator.compare([1, 0, 0, 0], None)[0] == pytest.approx(lead)
 
 

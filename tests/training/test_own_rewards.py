@@ -117,7 +117,7 @@ def two_turns(*rewards):
 
 def test_a_turns_reward_counts_for_it_and_earlier_turns_only():
     group = [two_turns(1, 0, 5), two_turns(0, 0, 5)]
-    GroupBaseline(PpoSettings(advantage="group"), "m").assign(group, 0.0)
+    GroupBaseline(PpoSettings(advantage="group", scale_rewards="none"), "m").assign(group, 0.0)
     assert [row.advantages_T.tolist() for row in group] == [[1, 1, 0, 0], [-1, -1, 0, 0]]
     row = two_turns(1, 2, 5)
     Critic(PpoSettings(), "m").assign([row], 0.0)

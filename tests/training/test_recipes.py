@@ -270,7 +270,7 @@ def clipped(logprobs, old_logprobs, advantages):
 
 
 def test_a_users_estimator_and_loss_take_the_place_of_the_built_in_ones(replies):
-    built_in = ours(replies, {"advantage": "group", "leave_one_out": False})
+    built_in = ours(replies, {"advantage": "group", "leave_one_out": False, "scale_rewards": "none"})
     assert_same_gradient(ours(replies, {"advantage": centred, "loss_type": clipped}), built_in.gradients)
 
 

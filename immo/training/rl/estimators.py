@@ -123,8 +123,7 @@ class GroupBaseline:
         return rewards_differ([row.trajectory for row in group])
 
     def compare(self, rewards: Sequence[float], deviation: float | None) -> list[float]:
-        scale = self.settings.scale_rewards or ("none" if self.settings.loss_type else "mean")
-        return group_advantages(rewards, self.settings.leave_one_out, scale, deviation)
+        return group_advantages(rewards, self.settings.leave_one_out, self.settings.reward_scale, deviation)
 
 
 class Rejection(GroupBaseline):
