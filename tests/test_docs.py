@@ -24,10 +24,8 @@ COMMANDS = typer.main.get_command(build_app())
 NOT_RUN = {"documents.md", "metaqa.md", "photos.md"}
 # The options of vLLM, torchrun, accelerate, hf and benchmarks/.
 FOREIGN_OPTIONS = {
-    "--replies",
-    "--answers",
     *("--chat-template", "--lora-modules", "--max-loras", "--max-model-len", "--mm-processor-kwargs"),
-    *("--shutdown-timeout", "--cpu", "--revision", "--rows", "--seeds"),
+    *("--shutdown-timeout", "--cpu", "--revision", "--rows", "--seeds", "--replies", "--answers"),
 }
 SMALLER = {
     "extends": str(ROOT / "configs/tiny.yaml"),
