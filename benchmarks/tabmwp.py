@@ -126,7 +126,7 @@ class Study:
         if result["incomplete"]:
             raise UserError(f"Some episodes failed: see {folder}. The same command tries them again.")
         played = list(zip(task.examples, EvalFolder(folder).episodes(), strict=True))
-        scores = {example.id: judge(example, episode.answer).score for example, episode in played}
+        scores = {outcome.id: outcome.score for outcome in EvalFolder(folder).outcomes()}
         about = {"row": name, "label": row.label, "place": list(ROWS).index(name)}
         about["errors"] = Counter(cause(*pair) for pair in played if not scores[pair[0].id])
         if verdicts := [each for pair in played for each in read_truly(*pair)]:
