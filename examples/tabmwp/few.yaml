@@ -3,7 +3,10 @@ extends: society.yaml
 
 prep: {limit: 200}
 
-sft: {held_out: 0}
+sft:
+  epochs: {reasoner: 2, observer: 1}
+  batch_size: 2
+  held_out: 0
 
 ppo:
   members: [reasoner]
