@@ -1,6 +1,5 @@
 """A society with a calculator against one model, on TabMWP: `make tabmwp`. The same command resumes."""
 
-import argparse
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -8,137 +7,114 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.outcomes import save_row, table
-from benchmarks.steps import finished_steps, keep_settings, step
+from benchmarks import rows
+from benchmarks.outcomes import save_row
+from benchmarks.rows import Study, results_folder, run_study, study_parser
 from examples.tabmwp.dialogues import numbers_in, reading, rows_of
-from immo.agents.scripted import ScriptedAgent
 from immo.config.schema import Config
 from immo.core.episode import Call, Episode
 from immo.core.tool_calls import ERROR, RESULT
 from immo.data import Example, Task, load_task
 from immo.ensemble import Ensemble, open_ensemble
-from immo.evaluation import eval_folder, evaluate
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.replies import read_replies
 from immo.rewards import judge
-from immo.training import pipeline
 from immo.training.rl.reply_cache import FrozenReplies
-from immo.training.stage import Request
 from immo.utils.errors import UserError
 from immo.utils.fingerprints import digest
 
 CONFIGS = Path("examples/tabmwp")
 _ON_ANSWERS = ("prep={teacher: none, turns: 0}",)
-# Alone, the Observer has the Reasoner's work to learn, and so gets the Reasoner's rate.
+# Alone, the Observer has the Reasoner's work to learn, and so gets the Reasoner's rate and passes.
 _ALONE = ("society=observer-alone", "sft.members=[observer]", "sft.learning_rate=1.0e-3")
 _WORKED = "societies.observer-alone.solution_tokens=320"
 _CALLS = (*_ALONE, "societies.observer-alone.tools=[calculator]", "ppo.members=[observer]")
+_FEW_CALLS = (*_CALLS, "sft.epochs.observer=2")
 _BLIND = ("society=blind", "sft.members=[reasoner]", "societies.blind={instructions: '', examples: false}")
+_TEXT = ("members.observer.society=examples/tabmwp/dialogues.py:table_text",)
 
 
 @dataclass(frozen=True)
-class Row:
-    """Without `start`, it is SFT.
+class Row(rows.Row):
+    """observer: the row whose Observer reads the pictures. Until it is scored, the table's text stands in."""
 
-    start: the row whose run it scores under other settings or, with `ppo`, trains on.
-    observer: the row from whose run it takes its Observer, frozen.
-    """
-
-    label: str
-    settings: Sequence[str] = ()
     config: str = "society.yaml"
-    start: str | None = None
-    ppo: bool = False
     observer: str | None = None
 
 
 ROWS = {
-    "untuned": Row("Observer alone, untuned", ["society=observer-alone", _WORKED]),
+    "untuned": Row("Observer alone, untuned", ["society=observer-alone", _WORKED], stage=None),
     "answers": Row("Observer alone, tuned on the answers", [*_ALONE, *_ON_ANSWERS]),
     "solutions": Row("Observer alone, tuned on the worked solutions", [*_ALONE, *_ON_ANSWERS, _WORKED]),
     "blind": Row("Reasoner blind, tuned", [*_BLIND, *_ON_ANSWERS]),
     "calculator": Row("Observer alone with the calculator, tuned on the same calls", _CALLS),
     "sft": Row("society, SFT"),
-    "sft-text": Row("society, SFT, with the table's text in place of the Observer", start="sft"),
-    "ppo": Row("society, SFT + PPO", start="sft", ppo=True),
+    "sft-text": Row("society, SFT, with the table's text in place of the Observer", _TEXT, None, "sft"),
+    "ppo": Row("society, SFT + PPO", (), "ppo", "sft"),
     "no-calculator": Row(
-        "society, SFT, without the calculator", ["societies.monologue.tools=[]"], start="sft"
+        "society, SFT, without the calculator", ["societies.monologue.tools=[]"], None, "sft"
     ),
-    "swapped": Row("society, SFT, images swapped", start="sft"),
+    "swapped": Row("society, SFT, images swapped", (), None, "sft", swap_images=True),
     "large": Row("society with a 360M Reasoner, SFT", config="large.yaml", observer="sft"),
-    "few": Row("society, SFT on few dialogues", config="few.yaml"),
-    "few-ppo": Row("then PPO from answers alone", config="few.yaml", start="few", ppo=True),
+    "few": Row("society, SFT on 200 dialogues", config="few.yaml"),
+    "few-ppo": Row("then PPO from answers alone", (), "ppo", "few", config="few.yaml", observer="few"),
     "few-asking": Row("the Reasoner asks for rows, SFT on the same problems", config="asking.yaml"),
-    "few-asking-ppo": Row("then the same PPO", config="asking.yaml", start="few-asking", ppo=True),
-    "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, "few.yaml"),
-    "few-alone-ppo": Row("then the same PPO", _CALLS, "few.yaml", "few-alone", ppo=True),
+    "few-asking-ppo": Row(
+        "then the same PPO", (), "ppo", "few-asking", config="asking.yaml", observer="few-asking"
+    ),
+    "few-alone": Row(
+        "Observer alone with the calculator, SFT on the same calls", _FEW_CALLS, config="few.yaml"
+    ),
+    "few-alone-ppo": Row("then the same PPO", _FEW_CALLS, "ppo", "few-alone", config="few.yaml"),
 }
 
 
-@dataclass(frozen=True)
-class Study:
-    out: Path
-    overrides: Sequence[str]
+@dataclass(frozen=True, kw_only=True)
+class TabMWP(Study):
+    rows = ROWS
     answers: Path | str
 
-    def changes(self, row: Row) -> list[str]:
-        changes = [*self.overrides, *row.settings]
+    def config_file(self, name: str) -> Path:
+        return CONFIGS / ROWS[name].config
+
+    def task(self, ensemble: Ensemble) -> Task:
+        return load_task("tabmwp", ensemble.config.data, self.split, limit=self.limit)
+
+    def changes(self, name: str) -> list[str]:
+        row, changes = ROWS[name], super().changes(name)
         if row.config != "society.yaml":
             changes += [f"ppo.task={json.dumps(str(self.answers))}"]
         if row.observer:
-            source = json.dumps(str(self.train(row.observer)))
             changes = [change for change in changes if not change.startswith("members.observer")]
-            changes += [f"members.observer.run={source}", "sft.members=[reasoner]"]
+            changes += [*_TEXT, "sft.members=[reasoner]"]
         return changes
 
-    def train(self, name: str) -> Path:
-        row = ROWS[name]
-        source = self.train(row.start) if row.start else None
-        if source and not row.ppo:
-            return source
-        request = Request(self.out / name, CONFIGS / row.config, source, overrides=self.changes(row))
-        step(self.out, f"train-{name}", lambda: (pipeline.ppo if row.ppo else pipeline.sft)(request))
-        return request.out
+    def sources(self, name: str) -> set[str]:
+        observer = ROWS[name].observer
+        return super().sources(name) | (self.sources(observer) if observer else set())
 
-    def cost(self, name: str) -> int:
-        """CPU seconds of training, with those of the runs that it takes weights from."""
-        own = finished_steps(self.out).get(f"train-{name}", {}).get("cpu_seconds", 0)
-        return own + sum(map(self.cost, filter(None, (ROWS[name].start, ROWS[name].observer))))
+    def ensemble(self, name: str) -> Ensemble:
+        if not (observer := ROWS[name].observer):
+            return super().ensemble(name)
+        source = json.dumps(str(self.train(observer)))
+        return open_ensemble(run=self.train(name), overrides=[f"members.observer.run={source}"])
 
-    def measure(self, name: str, task: Task, results: Path) -> None:
-        if any(results.glob(f"{name}-[0-9]*.json")):
-            return
-        row, swapped, parent = ROWS[name], name == "swapped", None
-        if name == "untuned":
-            ensemble = open_ensemble(CONFIGS / row.config, overrides=self.changes(row))
-        else:
-            ensemble = open_ensemble(run=self.train(name), overrides=row.settings)
-        if name in ("untuned", "sft-text"):  # It must not pass for an eval of a run's own members.
-            parent = self.out / "evals"
-        folder = eval_folder(ensemble, task, ensemble.society(), swap_images=swapped, parent=parent)
-        if name == "sft-text":
-            by_image = {example.problem.image: example for example in task.examples}
-            ensemble.agents["observer"] = ScriptedAgent(lambda call: truth(by_image[call.images[0]], call))
-        readings = self.readings(ensemble)
-        ensemble.reply_cache = None if name == "sft-text" else readings
-        result = evaluate(ensemble, task, folder=folder, swap_images=swapped)
-        readings.save()
-        if result["incomplete"]:
-            raise UserError(f"Some episodes failed: see {folder}. The same command tries them again.")
-        played = list(zip(task.examples, EvalFolder(folder).episodes(), strict=True))
-        scores = {outcome.id: outcome.score for outcome in EvalFolder(folder).outcomes()}
-        about = {"row": name, "label": row.label, "place": list(ROWS).index(name)}
-        about["errors"] = Counter(cause(*pair) for pair in played if not scores[pair[0].id])
-        if verdicts := [each for pair in played for each in read_truly(*pair)]:
-            about["truthful"] = fmean(verdicts)
-        save_row(results, about, ensemble.config, scores, self.cost(name))
-
-    def readings(self, ensemble: Ensemble) -> FrozenReplies:
+    def play(self, name: str, ensemble: Ensemble, task: Task) -> EvalFolder:
         """Rows that have the same Observer share its replies."""
         folder = self.out / "readings" / digest(ensemble.setup.identity("observer"))
-        readings = FrozenReplies(ensemble, (), folder)
+        readings = ensemble.reply_cache = FrozenReplies(ensemble, (), folder)
         readings.freeze(but="reasoner")
-        return readings
+        try:
+            return super().play(name, ensemble, task)
+        finally:
+            readings.save()
+
+    def findings(self, task: Task, played: EvalFolder) -> dict:
+        pairs = list(zip(task.examples, played.episodes(), strict=True))
+        wrong = {outcome.id for outcome in played.outcomes() if not outcome.score}
+        errors = Counter(cause(example, episode) for example, episode in pairs if example.id in wrong)
+        verdicts = [verdict for pair in pairs for verdict in read_truly(*pair)]
+        return {"errors": errors} | ({"truthful": fmean(verdicts)} if verdicts else {})
 
 
 def truth(example: Example, call: Call) -> str:
@@ -172,35 +148,23 @@ def save_replies(file: Path, task: Task, results: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="TabMWP's folder, or one that holds it.")
+    parser = study_parser(__doc__, "TabMWP", ROWS)
     parser.add_argument("--answers", type=Path, help="For RL. Default: DATA/tabmwp_answers/problems.jsonl.")
-    parser.add_argument("--out", type=Path, default=Path("runs/tabmwp"))
-    parser.add_argument("--results", type=Path, help="For each row's file. Default: OUT/results.")
-    parser.add_argument("--split", choices=["val", "test"], default="val", help="Tune on val; test once.")
-    parser.add_argument("--limit", type=int, help="Score a seeded sample of this size.")
-    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--replies", type=Path, help='Another system\'s lines of {"id", "reply"}, as a row.')
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     given = parser.parse_args(argv)
 
     overrides = [f"data.path={json.dumps(str(given.data.absolute()))}", *given.set]
     answers = given.answers or given.data / "tabmwp_answers" / "problems.jsonl"
     # Without that file, as in TabMWP's own folder, RL has the answers of the training split.
     answers = answers.absolute() if given.answers or answers.exists() else "tabmwp"
-    study = Study(given.out.absolute(), overrides, answers)
-    results = (given.results or given.out / "results") / f"{given.split}{given.limit or ''}"
+    study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, answers=answers)
     try:
-        data = open_ensemble(CONFIGS / "society.yaml", overrides=overrides).config.data
-        task = load_task("tabmwp", data, given.split, limit=given.limit)
-        keep_settings(study.out, str(CONFIGS), overrides)
+        task = study.task(open_ensemble(CONFIGS / "society.yaml", overrides=overrides))
         if given.replies:
-            save_replies(given.replies, task, results)
-        for name in given.rows:
-            study.measure(name, task, results)
+            save_replies(given.replies, task, results_folder(given))
+        run_study(study, given, str(CONFIGS), against="sft" if "sft" in given.rows else "few")
     except UserError as error:
         parser.exit(2, f"Error: {error}\n")
-    print(table(results, "sft" if any(results.glob("sft-*.json")) else "few"))
 
 
 if __name__ == "__main__":

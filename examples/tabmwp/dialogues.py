@@ -2,14 +2,17 @@
 
 The Observer copies the table out or, with `turns: 1`, the rows that the Reasoner asks for. The Reasoner
 quotes the rows that matter, calls the calculator if there is anything to compute, and answers. These rules
-write training data only: no society runs them.
+write training data only: no society that is scored from pictures runs them.
 
 A small model loses its place in a bare list of numbers. So numbers keep the name of their row or column.
 """
 
+import json
 import re
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
+from pathlib import Path
 
 from immo import calculator
 
@@ -58,6 +61,23 @@ def reading(table, question):
     if not question.startswith(SOME_ROWS):
         return as_text(table)
     return as_text(with_columns(row, table) for row in named_rows(table, question.removeprefix(SOME_ROWS)))
+
+
+async def table_text(problem):
+    """Stands in for the Observer, and gives its true reply without encoding the picture."""
+    picture = Path(problem.image.source)
+    return reading(rows_of(tables_in(picture.parents[1])[picture.stem]), problem.question)
+
+
+@cache
+def tables_in(folder):
+    """By id, from TabMWP's own files and from `problems.jsonl`."""
+    records = [
+        pair for file in folder.glob("problems_*.json") for pair in json.loads(file.read_bytes()).items()
+    ]
+    for file in folder.glob("problems.jsonl"):
+        records += ((record["id"], record) for record in map(json.loads, file.read_bytes().splitlines()))
+    return {id: record["table"] for id, record in records}
 
 
 def numbers_in(text):

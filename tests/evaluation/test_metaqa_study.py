@@ -27,7 +27,7 @@ def test_each_row_leaves_its_scores_and_no_data_and_is_scored_once(tmp_path, cap
     words += [word for setting in QUICK for word in ("--set", setting)]
     metaqa.main(words)
     table = capsys.readouterr().out
-    assert all(f"| `{row}`: {metaqa.ROWS[row]} | 2 |" in table for row in ROWS)
+    assert all(f"| `{row}`: {metaqa.ROWS[row].label} | 2 |" in table for row in ROWS)
     stored = "".join(file.read_text() for file in out.glob("results/val2/*.json"))
     assert str(tmp_path) not in stored and "film" not in stored
 
@@ -38,7 +38,7 @@ def test_each_row_leaves_its_scores_and_no_data_and_is_scored_once(tmp_path, cap
         assert len({line["member"] for line in steps}) == members
     assert Run(out / "observer-0").config.ppo.epoch_size == 2
 
-    monkeypatch.setattr(metaqa, "evaluate", None)
+    monkeypatch.setattr("benchmarks.rows.evaluate", None)
     metaqa.main(words)
     assert capsys.readouterr().out == table
 

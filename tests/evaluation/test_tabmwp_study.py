@@ -45,11 +45,12 @@ def test_every_row_is_trained_and_scored_and_only_one_is_shown_the_tables_text(t
     rows = {file.stem[:-2]: json.loads(file.read_text()) for file in out.glob("results/test/*.json")}
     assert (rows["sft"]["truthful"], rows["sft-text"]["truthful"]) == (0, 1)
     assert "truthful" not in rows["calculator"] and str(tmp_path) not in json.dumps(rows)
-    assert [Run(out / name).stage("ppo")["members"] for name in ("few-ppo", "few-alone-ppo")] == [
+    assert [Run(out / f"{name}-0").stage("ppo")["members"] for name in ("few-ppo", "few-alone-ppo")] == [
         ["reasoner"],
         ["observer"],
     ]
-    assert Run(out / "large").config.members["observer"].run == str(out / "sft")
+    assert rows["large"]["settings"]["members.observer.run"] == "sft-0"
+    assert rows["few-ppo"]["truthful"] == rows["few"]["truthful"] == 0
 
     text = dialogues.as_text(dialogues.rows_of(problems["1"]["table"]))
     shown = [file.parents[1] for file in out.glob("**/transcripts.jsonl") if text in file.read_text()]
