@@ -13,8 +13,9 @@ ppo:
   epochs: 1
   epoch_size: 640
   scale_rewards: mean
+  leave_one_out: false
+  loss_type: dapo
   group_size: 6
+  revisit_share: 0.25
   learning_rate: 2.0e-4
   kl_coef: 0
-  batch_size: 8
-  num_mini_batches: 1

@@ -6,11 +6,15 @@ members:
     dtype: bfloat16  # A CPU without it uses float32, and takes about twice as long.
     lora: &every_layer {targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
     max_new_tokens: 16
+    batch_size: 96
+    kv_cache_mb: 1536
   observer:
     model: HuggingFaceTB/SmolVLM-256M-Instruct
     dtype: bfloat16
     lora: *every_layer
     max_new_tokens: 256
+    batch_size: 96
+    kv_cache_mb: 1536
 
 societies:
   monologue:
@@ -49,4 +53,4 @@ ppo:
   validation_size: 0  # The last weights are kept: 150 dev problems are too few to choose by.
 
 eval:
-  width: 64
+  width: 192
