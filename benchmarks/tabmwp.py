@@ -25,11 +25,10 @@ from immo.utils.fingerprints import digest
 
 CONFIGS = Path("examples/tabmwp")
 _ON_ANSWERS = ("prep={teacher: none, turns: 0}",)
-# Alone, the Observer has the Reasoner's work to learn, and so gets the Reasoner's rate and passes.
+# Alone, the Observer has the Reasoner's work to learn, and so gets the Reasoner's rate.
 _ALONE = ("society=observer-alone", "sft.members=[observer]", "sft.learning_rate=1.0e-3")
 _WORKED = "societies.observer-alone.solution_tokens=320"
 _CALLS = (*_ALONE, "societies.observer-alone.tools=[calculator]", "ppo.members=[observer]")
-_FEW_CALLS = (*_CALLS, "sft.epochs.observer=2")
 _BLIND = ("society=blind", "sft.members=[reasoner]", "societies.blind={instructions: '', examples: false}")
 _TEXT = ("members.observer.society=examples/tabmwp/dialogues.py:table_text",)
 
@@ -62,10 +61,8 @@ ROWS = {
     "few-asking-ppo": Row(
         "then the same PPO", (), "ppo", "few-asking", config="asking.yaml", observer="few-asking"
     ),
-    "few-alone": Row(
-        "Observer alone with the calculator, SFT on the same calls", _FEW_CALLS, config="few.yaml"
-    ),
-    "few-alone-ppo": Row("then the same PPO", _FEW_CALLS, "ppo", "few-alone", config="few.yaml"),
+    "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, config="few.yaml"),
+    "few-alone-ppo": Row("then the same PPO", _CALLS, "ppo", "few-alone", config="few.yaml"),
 }
 
 

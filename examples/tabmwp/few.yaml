@@ -4,7 +4,8 @@ extends: society.yaml
 prep: {limit: 200}
 
 sft:
-  epochs: {reasoner: 2, observer: 1}
+  learning_rate: 1.0e-3
+  epochs: 2
   batch_size: 2
   held_out: 0
 
