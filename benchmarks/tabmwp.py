@@ -59,7 +59,7 @@ ROWS = {
     "few-ppo": Row("then PPO from answers alone", (), "ppo", "few", config="few.yaml", observer="few"),
     "few-asking": Row("the Reasoner asks for rows, SFT on the same problems", config="asking.yaml"),
     "few-asking-ppo": Row(
-        "then the same PPO", (), "ppo", "few-asking", config="asking.yaml", observer="few-asking"
+        "then PPO from answers alone", (), "ppo", "few-asking", config="asking.yaml", observer="few-asking"
     ),
     "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, config="few.yaml"),
     "few-alone-ppo": Row("then the same PPO", _CALLS, "ppo", "few-alone", config="few.yaml"),

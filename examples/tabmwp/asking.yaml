@@ -6,3 +6,5 @@ members:
 
 societies:
   monologue: {turns: 1, caption_prompt: ""}
+
+ppo: {learning_rate: 4.0e-4, epoch_size: 720}
