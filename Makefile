@@ -46,11 +46,12 @@ presets: $(READY) $(if $(filter paper,$(CONFIG)),.venv/.installed-quantize)
 	@echo "CONFIG=small (the default) is SmolLM2 with SmolVLM; modern is Qwen3.5-4B; paper is Vicuna-7B with BLIP-2."
 	@$(if $(wildcard $(RUN)/run.json),$(if $(filter prep sft ppo eval,$(MAKECMDGOALS)),echo "Going on with $(RUN)."))
 
+# The tests expect a CPU's precision, and some start two ranks. `make bench-gpu` runs those for a GPU.
 test: $(DEV)
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-real: $(DEV)
-	$(BIN)/pytest -q -m real $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -m real $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
