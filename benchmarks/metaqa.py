@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.rows import Row, Study, run_study, study_parser
+from benchmarks.outcomes import table
+from benchmarks.rows import Row, Study, results_folder, run_study, study_parser
 from examples.metaqa.dialogues import write, write_calls
 from immo import Search
 from immo.config.schema import Config
@@ -161,9 +162,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     study = MetaQA(given.out.absolute(), overrides, given.split, given.limit, data=data, file=given.config)
     try:
         open_ensemble(given.config, overrides=overrides).society()
-        run_study(study, given, str(given.config), against="sft")
+        run_study(study, given, str(given.config))
     except UserError as error:
         parser.exit(2, f"Error: {error}\n")
+    print(table(results_folder(given), "sft"))
 
 
 if __name__ == "__main__":

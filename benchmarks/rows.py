@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from benchmarks.outcomes import save_row, table
+from benchmarks.outcomes import save_row
 from benchmarks.steps import finished_steps, keep_settings, step
 from immo.data import Task
 from immo.ensemble import Ensemble, open_ensemble
@@ -118,10 +118,8 @@ def results_folder(given: argparse.Namespace) -> Path:
     return (given.results or given.out / "results") / f"{given.split}{given.limit or ''}"
 
 
-def run_study(study: Study, given: argparse.Namespace, config: str, against: str) -> None:
-    """Measures the rows that were asked for, and prints all that the results' folder holds."""
+def run_study(study: Study, given: argparse.Namespace, config: str) -> None:
     keep_settings(study.out, config, list(study.overrides))
     for seed in given.seeds:
         for name in given.rows:
             replace(study, seed=seed).measure(name, results_folder(given))
-    print(table(results_folder(given), against))

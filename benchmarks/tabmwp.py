@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import rows
-from benchmarks.outcomes import save_row
+from benchmarks.outcomes import save_row, table
 from benchmarks.rows import Study, results_folder, run_study, study_parser
 from examples.tabmwp.dialogues import numbers_in, reading, rows_of
 from immo.config.schema import Config
@@ -155,13 +155,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Without that file, as in TabMWP's own folder, RL has the answers of the training split.
     answers = answers.absolute() if given.answers or answers.exists() else "tabmwp"
     study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, answers=answers)
+    results = results_folder(given)
     try:
         task = study.task(open_ensemble(CONFIGS / "society.yaml", overrides=overrides))
         if given.replies:
-            save_replies(given.replies, task, results_folder(given))
-        run_study(study, given, str(CONFIGS), against="sft" if "sft" in given.rows else "few")
+            save_replies(given.replies, task, results)
+        run_study(study, given, str(CONFIGS))
     except UserError as error:
         parser.exit(2, f"Error: {error}\n")
+    print(table(results, "sft" if any(results.glob("sft-[0-9]*.json")) else "few"))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ def test_a_step_counts_the_time_of_its_stopped_parts(tmp_path, monkeypatch):
     assert step(tmp_path, "work", dict)["cpu_seconds"] == 12
 
 
-def test_the_manuals_table_is_that_of_the_committed_rows():
-    page = ROOT / "docs/metaqa.md"
+@pytest.mark.parametrize("study", ["metaqa", "tabmwp"])
+def test_the_manuals_table_is_that_of_the_committed_rows(study):
+    page = ROOT / f"docs/{study}.md"
     assert "<!-- table: " in page.read_text() and outcomes.with_tables(page) == page.read_text()

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from pathlib import Path
 
@@ -99,6 +100,12 @@ def test_a_wrong_answer_gets_its_first_cause(read, result, cause):
     turns = [Turn(Call(asked, kind="observe"), Reply(read))]
     turns += [Turn(Call((), kind="tool"), Reply(result))] if result else []
     assert tabmwp.cause(example, Episode("0", example.problem, turns=turns, answer="1")) == cause
+
+
+def test_the_tables_text_answers_for_the_pictures_of_a_file_of_answers(tmp_path):
+    (tmp_path / "problems.jsonl").write_text(json.dumps({"id": "7", "table": PRICES}) + "\n")
+    asked = Problem("What are the rows for maps?", image=ImageRef(str(tmp_path / "tables" / "7.png")))
+    assert asyncio.run(dialogues.table_text(asked)) == "map | $4"
 
 
 def test_readings_are_compared_by_their_numbers():
