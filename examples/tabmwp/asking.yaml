@@ -1,4 +1,5 @@
 # The Reasoner asks for the rows that it needs, and the Observer reads only those.
+# On one core SFT takes 20 minutes. PPO takes 50 as `make tabmwp` runs it, on the table's text.
 extends: few.yaml
 
 members:

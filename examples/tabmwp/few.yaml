@@ -1,4 +1,5 @@
 # A warm-up on few dialogues. Then the Reasoner learns from answers alone, and the Observer stays frozen.
+# On one core SFT takes 20 minutes. PPO takes 40 as `make tabmwp` runs it, on the table's text.
 extends: society.yaml
 
 prep: {limit: 200}
