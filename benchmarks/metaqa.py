@@ -35,15 +35,17 @@ ROWS = {
     "one-search": _untrained("one search, then an answer, untrained", turns=0),
     "untrained": _untrained("the monologue, untrained", turns=2),
     "sft": Row("the monologue after SFT on 21 two-hop dialogues"),
-    "ppo": Row("then PPO of both members in turn", (), "ppo", "sft"),
-    "reasoner": Row("PPO of the Reasoner alone", (), "ppo", "sft"),
-    "observer": Row("PPO of the Observer alone", (), "ppo", "sft"),
+    "ppo": Row("then PPO of both members in turn", stage="ppo", start="sft"),
+    "reasoner": Row("PPO of the Reasoner alone", stage="ppo", start="sft"),
+    "observer": Row("PPO of the Observer alone", stage="ppo", start="sft"),
     "long-sft": Row("SFT for as long as SFT and PPO"),
-    "rejection": Row("rejection sampling in place of PPO", ["ppo.recipe=rejection"], "ppo", "sft"),
+    "rejection": Row(
+        "rejection sampling in place of PPO", ["ppo.recipe=rejection"], stage="ppo", start="sft"
+    ),
     "tool-sft": Row("one model with the search tool, after SFT"),
-    "tool-ppo": Row("that model after PPO", (), "ppo", "tool-sft"),
+    "tool-ppo": Row("that model after PPO", stage="ppo", start="tool-sft"),
     "fewer-sft": Row("the monologue after SFT on 9 dialogues", _FEWER),
-    "fewer-ppo": Row("then PPO, with the default `loss_type`", _FEWER, "ppo", "fewer-sft"),
+    "fewer-ppo": Row("then PPO, with the default `loss_type`", _FEWER, stage="ppo", start="fewer-sft"),
 }
 ONE_HOP_OF_A_KIND = 12
 

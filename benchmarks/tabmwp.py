@@ -48,21 +48,29 @@ ROWS = {
     "blind": Row("Reasoner blind, tuned", [*_BLIND, *_ON_ANSWERS]),
     "calculator": Row("Observer alone with the calculator, tuned on the same calls", _CALLS),
     "sft": Row("society, SFT"),
-    "sft-text": Row("society, SFT, with the table's text in place of the Observer", _TEXT, None, "sft"),
-    "ppo": Row("society, SFT + PPO", (), "ppo", "sft"),
-    "no-calculator": Row(
-        "society, SFT, without the calculator", ["societies.monologue.tools=[]"], None, "sft"
+    "sft-text": Row(
+        "society, SFT, with the table's text in place of the Observer", _TEXT, stage=None, start="sft"
     ),
-    "swapped": Row("society, SFT, images swapped", (), None, "sft", swap_images=True),
+    "ppo": Row("society, SFT + PPO", stage="ppo", start="sft"),
+    "no-calculator": Row(
+        "society, SFT, without the calculator", ["societies.monologue.tools=[]"], stage=None, start="sft"
+    ),
+    "swapped": Row("society, SFT, images swapped", stage=None, start="sft", swap_images=True),
     "large": Row("society with a 360M Reasoner, SFT", config="large.yaml", observer="sft"),
     "few": Row("society, SFT on 200 dialogues", config="few.yaml"),
-    "few-ppo": Row("then PPO from answers alone", (), "ppo", "few", config="few.yaml", observer="few"),
+    "few-ppo": Row(
+        "then PPO from answers alone", stage="ppo", start="few", config="few.yaml", observer="few"
+    ),
     "few-asking": Row("the Reasoner asks for rows, SFT on the same problems", config="asking.yaml"),
     "few-asking-ppo": Row(
-        "then PPO from answers alone", (), "ppo", "few-asking", config="asking.yaml", observer="few-asking"
+        "then PPO from answers alone",
+        stage="ppo",
+        start="few-asking",
+        config="asking.yaml",
+        observer="few-asking",
     ),
     "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, config="few.yaml"),
-    "few-alone-ppo": Row("then the same PPO", _CALLS, "ppo", "few-alone", config="few.yaml"),
+    "few-alone-ppo": Row("then the same PPO", _CALLS, stage="ppo", start="few-alone", config="few.yaml"),
 }
 
 
