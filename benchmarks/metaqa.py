@@ -20,7 +20,7 @@ from immo.evaluation.problems import task_for
 from immo.societies.lookup import INSTRUCTIONS
 from immo.societies.prompting import READY
 from immo.utils.errors import UserError
-from immo.utils.files import write_atomically
+from immo.utils.files import write_lines
 
 
 def _untrained(label: str, turns: int) -> Row:
@@ -106,7 +106,7 @@ class MetaQA(Study):
                 dialogues += map(_for_reading_a_result, single)
             else:
                 dialogues += map(_for_the_observer, single[::2], single[1::2])
-        write_atomically(file, "".join(json.dumps(dialogue) + "\n" for dialogue in dialogues))
+        write_lines(file, dialogues)
         return file
 
     def written(
