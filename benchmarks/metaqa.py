@@ -48,6 +48,7 @@ ROWS = {
     "fewer-ppo": Row("then PPO, with the default `loss_type`", _FEWER, stage="ppo", start="fewer-sft"),
 }
 ONE_HOP_OF_A_KIND = 12
+LONGER = 10  # SFT and PPO together take ten times as long as SFT alone.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,8 +83,7 @@ class MetaQA(Study):
         if name in ppo.members:
             changes += [f"ppo.members=[{name}]", f"ppo.epoch_size={size}"]
         if name == "long-sft":
-            factor, epochs = self.cost("ppo") / max(self.cost("sft"), 1), self.config.sft.epochs
-            longer = {member: for_member(epochs, member) * max(factor, 1) for member in ppo.members}
+            longer = {member: for_member(self.config.sft.epochs, member) * LONGER for member in ppo.members}
             changes += [f"sft.epochs={json.dumps(longer)}"]
         return [*changes, f"sft.dialogues={json.dumps(str(self.dialogues(name)))}"]
 

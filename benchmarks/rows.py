@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 from benchmarks.outcomes import save_row
 from benchmarks.steps import finished_steps, keep_settings, step
+from immo.config.loading import parse_overrides
 from immo.data import Task
 from immo.ensemble import Ensemble, open_ensemble
 from immo.evaluation import eval_folder, evaluate
@@ -47,11 +48,6 @@ class Study(ABC):
     def changes(self, name: str) -> list[str]:
         return [*self.overrides, f"seed={self.seed}", *self.rows[name].settings]
 
-    def sources(self, name: str) -> set[str]:
-        """The rows whose training it builds on, and itself."""
-        start = self.rows[name].start
-        return {name} | (self.sources(start) if start else set())
-
     def train(self, name: str) -> Path | None:
         """The run that the row scores, if it has one."""
         row = self.rows[name]
@@ -65,10 +61,9 @@ class Study(ABC):
 
     def cost(self, name: str) -> int:
         """CPU seconds of training, with those of the runs that it takes weights from."""
-        self.train(name)
-        steps = finished_steps(self.out)
-        trained = (source for source in self.sources(name) if self.rows[source].stage)
-        return sum(steps[f"train-{source}-{self.seed}"]["cpu_seconds"] for source in trained)
+        row, run = self.rows[name], self.train(name)
+        own = finished_steps(self.out)[f"train-{run.name}"]["cpu_seconds"] if run and row.stage else 0
+        return own + (self.cost(row.start) if row.start else 0)
 
     def ensemble(self, name: str) -> Ensemble:
         row = self.rows[name]
@@ -119,6 +114,8 @@ def results_folder(given: argparse.Namespace) -> Path:
 
 
 def run_study(study: Study, given: argparse.Namespace, config: str) -> None:
+    if "seed" in parse_overrides(study.overrides):
+        raise UserError("A study takes its seeds from --seeds. Use that in place of --set seed=N.")
     keep_settings(study.out, config, list(study.overrides))
     for seed in given.seeds:
         for name in given.rows:

@@ -30,15 +30,15 @@ _ALONE = ("society=observer-alone", "sft.members=[observer]", "sft.learning_rate
 _WORKED = "societies.observer-alone.solution_tokens=320"
 _CALLS = (*_ALONE, "societies.observer-alone.tools=[calculator]", "ppo.members=[observer]")
 _BLIND = ("society=blind", "sft.members=[reasoner]", "societies.blind={instructions: '', examples: false}")
-_TEXT = ("members.observer.society=examples/tabmwp/dialogues.py:table_text",)
+_AS_ASKING = "ppo={learning_rate: 4.0e-4, epoch_size: 720}"
 
 
 @dataclass(frozen=True)
 class Row(rows.Row):
-    """observer: the row whose Observer reads the pictures. Until it is scored, the table's text stands in."""
+    """on_text: the table's text stands in for the Observer. A row that trains is still scored on pictures."""
 
     config: str = "society.yaml"
-    observer: str | None = None
+    on_text: bool = False
 
 
 ROWS = {
@@ -49,35 +49,36 @@ ROWS = {
     "calculator": Row("Observer alone with the calculator, tuned on the same calls", _CALLS),
     "sft": Row("society, SFT"),
     "sft-text": Row(
-        "society, SFT, with the table's text in place of the Observer", _TEXT, stage=None, start="sft"
+        "society, SFT, with the table's text in place of the Observer", stage=None, start="sft", on_text=True
     ),
     "ppo": Row("society, SFT + PPO", stage="ppo", start="sft"),
     "no-calculator": Row(
         "society, SFT, without the calculator", ["societies.monologue.tools=[]"], stage=None, start="sft"
     ),
     "swapped": Row("society, SFT, images swapped", stage=None, start="sft", swap_images=True),
-    "large": Row("society with a 360M Reasoner, SFT", config="large.yaml", observer="sft"),
+    "large": Row("a 360M Reasoner asks for rows, SFT on 833 dialogues", config="large.yaml"),
     "few": Row("society, SFT on 200 dialogues", config="few.yaml"),
-    "few-ppo": Row(
-        "then PPO from answers alone", stage="ppo", start="few", config="few.yaml", observer="few"
-    ),
+    "few-ppo": Row("then PPO from answers alone", stage="ppo", start="few", config="few.yaml", on_text=True),
     "few-asking": Row("the Reasoner asks for rows, SFT on the same problems", config="asking.yaml"),
     "few-asking-ppo": Row(
         "then PPO from answers alone",
         stage="ppo",
         start="few-asking",
         config="asking.yaml",
-        observer="few-asking",
+        on_text=True,
     ),
     "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, config="few.yaml"),
-    "few-alone-ppo": Row("then the same PPO", _CALLS, stage="ppo", start="few-alone", config="few.yaml"),
+    "few-alone-ppo": Row(
+        "then the same PPO", [*_CALLS, _AS_ASKING], stage="ppo", start="few-alone", config="few.yaml"
+    ),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class TabMWP(Study):
     rows = ROWS
-    answers: Path | str
+    data: Path
+    answers: Path | None
 
     def config_file(self, name: str) -> Path:
         return CONFIGS / ROWS[name].config
@@ -87,22 +88,25 @@ class TabMWP(Study):
 
     def changes(self, name: str) -> list[str]:
         row, changes = ROWS[name], super().changes(name)
-        if row.config != "society.yaml":
+        if row.config != "society.yaml" and self.answers:
             changes += [f"ppo.task={json.dumps(str(self.answers))}"]
-        if row.observer:
+        if row.on_text:
             changes = [change for change in changes if not change.startswith("members.observer")]
-            changes += [*_TEXT, "sft.members=[reasoner]"]
+            changes += [self.stand_in(), "sft.members=[reasoner]"]
         return changes
 
-    def sources(self, name: str) -> set[str]:
-        observer = ROWS[name].observer
-        return super().sources(name) | (self.sources(observer) if observer else set())
+    def stand_in(self) -> str:
+        files = [*self.data.glob("problems_*.json"), *self.data.glob("tabmwp/problems_*.json")]
+        settings = {"files": sorted(str(file) for file in (*files, self.answers) if file)}
+        member = {"society": "examples/tabmwp/dialogues.py:table_text", "settings": settings}
+        return f"members.observer={json.dumps(member)}"
 
     def ensemble(self, name: str) -> Ensemble:
-        if not (observer := ROWS[name].observer):
+        row = ROWS[name]
+        if not row.on_text:
             return super().ensemble(name)
-        source = json.dumps(str(self.train(observer)))
-        return open_ensemble(run=self.train(name), overrides=[f"members.observer.run={source}"])
+        trained = f"members.observer.run={json.dumps(str(self.train(row.start)))}"
+        return open_ensemble(run=self.train(name), overrides=[trained if row.stage else self.stand_in()])
 
     def play(self, name: str, ensemble: Ensemble, task: Task) -> EvalFolder:
         """Rows that have the same Observer share its replies."""
@@ -158,11 +162,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--replies", type=Path, help='Another system\'s lines of {"id", "reply"}, as a row.')
     given = parser.parse_args(argv)
 
-    overrides = [f"data.path={json.dumps(str(given.data.absolute()))}", *given.set]
-    answers = given.answers or given.data / "tabmwp_answers" / "problems.jsonl"
+    data = given.data.absolute()
+    overrides = [f"data.path={json.dumps(str(data))}", *given.set]
+    answers = given.answers or data / "tabmwp_answers" / "problems.jsonl"
     # Without that file, as in TabMWP's own folder, RL has the answers of the training split.
-    answers = answers.absolute() if given.answers or answers.exists() else "tabmwp"
-    study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, answers=answers)
+    answers = answers.absolute() if given.answers or answers.exists() else None
+    study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, data=data, answers=answers)
     results = results_folder(given)
     try:
         task = study.task(open_ensemble(CONFIGS / "society.yaml", overrides=overrides))

@@ -63,21 +63,20 @@ def reading(table, question):
     return as_text(with_columns(row, table) for row in named_rows(table, question.removeprefix(SOME_ROWS)))
 
 
-async def table_text(problem):
+async def table_text(problem, *, files):
     """Stands in for the Observer, and gives its true reply without encoding the picture."""
-    picture = Path(problem.image.source)
-    return reading(rows_of(tables_in(picture.parents[1])[picture.stem]), problem.question)
+    id = Path(problem.image.source).stem
+    table = next(tables_in(file)[id] for file in files if id in tables_in(file))
+    return reading(rows_of(table), problem.question)
 
 
 @cache
-def tables_in(folder):
-    """By id, from TabMWP's own files and from `problems.jsonl`."""
-    records = [
-        pair for file in folder.glob("problems_*.json") for pair in json.loads(file.read_bytes()).items()
-    ]
-    for file in folder.glob("problems.jsonl"):
-        records += ((record["id"], record) for record in map(json.loads, file.read_bytes().splitlines()))
-    return {id: record["table"] for id, record in records}
+def tables_in(file):
+    """By id, from one of TabMWP's own files or from JSON Lines."""
+    content = Path(file).read_bytes()
+    if file.endswith(".jsonl"):
+        return {record["id"]: record["table"] for record in map(json.loads, content.splitlines())}
+    return {id: record["table"] for id, record in json.loads(content).items()}
 
 
 def numbers_in(text):

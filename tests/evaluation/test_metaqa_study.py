@@ -43,6 +43,13 @@ def test_each_row_leaves_its_scores_and_no_data_and_is_scored_once(tmp_path, cap
     assert capsys.readouterr().out == table
 
 
+def test_a_seed_among_the_settings_is_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit):
+        metaqa.main(["--data", "examples/metaqa/sample", "--out", str(tmp_path), "--set", "seed=3"])
+    assert "--seeds" in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
 def test_a_table_pairs_rows_by_seed_and_problem(tmp_path):
     for row, seed, right in (("sft", 0, 2), ("sft", 1, 0), ("ppo", 0, 8)):
         scores = {str(id): float(id < right) for id in range(10)}

@@ -23,6 +23,7 @@ def test_every_row_is_trained_and_scored_and_only_one_is_shown_the_tables_text(t
     monkeypatch.chdir(Path(__file__).parents[2])
     monkeypatch.setattr("immo.core.episode._STRUCTURED_TOKENS", 4)
     data, out = samples.tabmwp(tmp_path / "tabmwp"), tmp_path / "study"
+    pictures = (data / "tables").rename(tmp_path / "pictures")
     (tmp_path / "writer.py").write_text(WRITER)
     settings = [
         *(
@@ -30,6 +31,7 @@ def test_every_row_is_trained_and_scored_and_only_one_is_shown_the_tables_text(t
             for name, family in (("reasoner", "llama"), ("observer", "smolvlm"))
         ),
         f"prep.teacher={tmp_path / 'writer.py'}:write",
+        f"data.images={pictures}",
         "sft.held_out=0",
         "ppo.group_size=2",
     ]
@@ -50,7 +52,9 @@ def test_every_row_is_trained_and_scored_and_only_one_is_shown_the_tables_text(t
         ["reasoner"],
         ["observer"],
     ]
-    assert rows["large"]["settings"]["members.observer.run"] == "sft-0"
+    assert rows["few-ppo"]["settings"]["members.observer.run"] == "few-0"
+    society, alone = (Run(out / f"few-{name}-ppo-0").config.ppo for name in ("asking", "alone"))
+    assert alone.model_copy(update={"members": society.members}) == society
     assert rows["few-ppo"]["truthful"] == rows["few"]["truthful"] == 0
 
     text = dialogues.as_text(dialogues.rows_of(problems["1"]["table"]))
@@ -103,9 +107,10 @@ def test_a_wrong_answer_gets_its_first_cause(read, result, cause):
 
 
 def test_the_tables_text_answers_for_the_pictures_of_a_file_of_answers(tmp_path):
-    (tmp_path / "problems.jsonl").write_text(json.dumps({"id": "7", "table": PRICES}) + "\n")
+    file = tmp_path / "answers.jsonl"
+    file.write_text(json.dumps({"id": "7", "table": PRICES}) + "\n")
     asked = Problem("What are the rows for maps?", image=ImageRef(str(tmp_path / "tables" / "7.png")))
-    assert asyncio.run(dialogues.table_text(asked)) == "map | $4"
+    assert asyncio.run(dialogues.table_text(asked, files=[str(file)])) == "map | $4"
 
 
 def test_readings_are_compared_by_their_numbers():
