@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
@@ -11,6 +12,7 @@ from benchmarks import rows
 from benchmarks.outcomes import save_row, table
 from benchmarks.rows import Study, results_folder, run_study, study_parser
 from examples.tabmwp.dialogues import numbers_in, reading, rows_of
+from immo.config.loading import load_config
 from immo.config.schema import Config
 from immo.core.episode import Call, Episode
 from immo.core.tool_calls import ERROR, RESULT
@@ -21,6 +23,7 @@ from immo.evaluation.replies import read_replies
 from immo.rewards import judge
 from immo.training.rl.reply_cache import FrozenReplies
 from immo.utils.errors import UserError
+from immo.utils.files import write_json
 from immo.utils.fingerprints import digest
 
 CONFIGS = Path("examples/tabmwp")
@@ -30,7 +33,6 @@ _ALONE = ("society=observer-alone", "sft.members=[observer]", "sft.learning_rate
 _WORKED = "societies.observer-alone.solution_tokens=320"
 _CALLS = (*_ALONE, "societies.observer-alone.tools=[calculator]", "ppo.members=[observer]")
 _BLIND = ("society=blind", "sft.members=[reasoner]", "societies.blind={instructions: '', examples: false}")
-_AS_ASKING = "ppo={learning_rate: 4.0e-4, epoch_size: 720}"
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,13 @@ ROWS = {
         on_text=True,
     ),
     "few-alone": Row("Observer alone with the calculator, SFT on the same calls", _CALLS, config="few.yaml"),
-    "few-alone-ppo": Row(
-        "then the same PPO", [*_CALLS, _AS_ASKING], stage="ppo", start="few-alone", config="few.yaml"
-    ),
+    "few-alone-ppo": Row("then the same PPO", _CALLS, stage="ppo", start="few-alone", config="asking.yaml"),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class TabMWP(Study):
     rows = ROWS
-    data: Path
     answers: Path | None
 
     def config_file(self, name: str) -> Path:
@@ -92,13 +91,18 @@ class TabMWP(Study):
             changes += [f"ppo.task={json.dumps(str(self.answers))}"]
         if row.on_text:
             changes = [change for change in changes if not change.startswith("members.observer")]
-            changes += [self.stand_in(), "sft.members=[reasoner]"]
+            changes += [self.stand_in, "sft.members=[reasoner]"]
         return changes
 
+    @cached_property
     def stand_in(self) -> str:
-        files = [*self.data.glob("problems_*.json"), *self.data.glob("tabmwp/problems_*.json")]
-        settings = {"files": sorted(str(file) for file in (*files, self.answers) if file)}
-        member = {"society": "examples/tabmwp/dialogues.py:table_text", "settings": settings}
+        """A member is given a picture and not its example, so the stand-in looks the table up in a file."""
+        data = load_config(CONFIGS / "society.yaml", self.overrides).data
+        tasks = [load_task("tabmwp", data, split, need_images=False) for split in ("train", "val", "test")]
+        tasks += [load_task(str(self.answers), data, "all")] if self.answers else []
+        file = self.out / "tables.json"
+        write_json(file, {"version": 1, "tables": dict(pair for task in tasks for pair in tables_of(task))})
+        member = {"society": "examples/tabmwp/dialogues.py:table_text", "settings": {"file": str(file)}}
         return f"members.observer={json.dumps(member)}"
 
     def ensemble(self, name: str) -> Ensemble:
@@ -106,7 +110,7 @@ class TabMWP(Study):
         if not row.on_text:
             return super().ensemble(name)
         trained = f"members.observer.run={json.dumps(str(self.train(row.start)))}"
-        return open_ensemble(run=self.train(name), overrides=[trained if row.stage else self.stand_in()])
+        return open_ensemble(run=self.train(name), overrides=[trained if row.stage else self.stand_in])
 
     def play(self, name: str, ensemble: Ensemble, task: Task) -> EvalFolder:
         """Rows that have the same Observer share its replies."""
@@ -124,6 +128,16 @@ class TabMWP(Study):
         errors = Counter(cause(example, episode) for example, episode in pairs if example.id in wrong)
         verdicts = [verdict for pair in pairs for verdict in read_truly(*pair)]
         return {"errors": errors} | ({"truthful": fmean(verdicts)} if verdicts else {})
+
+
+def tables_of(task: Task) -> Iterator[tuple[str, str]]:
+    """Each picture's path, with the text of its table."""
+    for example in task.examples:
+        cells = {name.casefold(): cell for name, cell in example.columns.items()}
+        text = example.caption or cells.get("table")
+        if not text or not example.problem.image:
+            raise UserError(f"Problem {example.id} of {task.name} needs an `image`, and its text as `table`.")
+        yield example.problem.image.source, text
 
 
 def truth(example: Example, call: Call) -> str:
@@ -167,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     answers = given.answers or data / "tabmwp_answers" / "problems.jsonl"
     # Without that file, as in TabMWP's own folder, RL has the answers of the training split.
     answers = answers.absolute() if given.answers or answers.exists() else None
-    study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, data=data, answers=answers)
+    study = TabMWP(given.out.absolute(), overrides, given.split, given.limit, answers=answers)
     results = results_folder(given)
     try:
         task = study.task(open_ensemble(CONFIGS / "society.yaml", overrides=overrides))

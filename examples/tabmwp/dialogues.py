@@ -63,20 +63,15 @@ def reading(table, question):
     return as_text(with_columns(row, table) for row in named_rows(table, question.removeprefix(SOME_ROWS)))
 
 
-async def table_text(problem, *, files):
+async def table_text(problem, *, file):
     """Stands in for the Observer, and gives its true reply without encoding the picture."""
-    id = Path(problem.image.source).stem
-    table = next(tables_in(file)[id] for file in files if id in tables_in(file))
-    return reading(rows_of(table), problem.question)
+    return reading(rows_of(tables_in(file)[problem.image.source]), problem.question)
 
 
 @cache
 def tables_in(file):
-    """By id, from one of TabMWP's own files or from JSON Lines."""
-    content = Path(file).read_bytes()
-    if file.endswith(".jsonl"):
-        return {record["id"]: record["table"] for record in map(json.loads, content.splitlines())}
-    return {id: record["table"] for id, record in json.loads(content).items()}
+    """The text of each picture's table, by the picture's path. benchmarks/tabmwp.py writes the file."""
+    return json.loads(Path(file).read_bytes())["tables"]
 
 
 def numbers_in(text):

@@ -6,9 +6,11 @@ import pytest
 
 from benchmarks import tabmwp
 from examples.tabmwp import dialogues
+from immo.config.data import DataSettings
 from immo.core.episode import Call, Episode, ImageRef, Message, Problem, Reply, Turn
-from immo.data import Example
+from immo.data import Example, load_task
 from immo.runs.folder import Run
+from immo.utils.errors import UserError
 from tests.data import samples
 
 WRITER = """
@@ -106,11 +108,27 @@ def test_a_wrong_answer_gets_its_first_cause(read, result, cause):
     assert tabmwp.cause(example, Episode("0", example.problem, turns=turns, answer="1")) == cause
 
 
-def test_the_tables_text_answers_for_the_pictures_of_a_file_of_answers(tmp_path):
-    file = tmp_path / "answers.jsonl"
-    file.write_text(json.dumps({"id": "7", "table": PRICES}) + "\n")
-    asked = Problem("What are the rows for maps?", image=ImageRef(str(tmp_path / "tables" / "7.png")))
-    assert asyncio.run(dialogues.table_text(asked, files=[str(file)])) == "map | $4"
+def study_with_answers(folder, rows):
+    data, answers = samples.tabmwp(folder / "tabmwp"), folder / "more" / "answers.csv"
+    samples.write(answers.parent / "1.png", samples.picture(9))
+    answers.write_text(rows)
+    return tabmwp.TabMWP(folder / "study", [f"data.path={data}"], answers=answers)
+
+
+def test_the_tables_text_is_that_of_the_picture_though_tabmwp_has_one_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    study = study_with_answers(tmp_path, f'Question;Image;Answer;Table\nHow much?;1.png;4;"{PRICES}"\n')
+    settings = json.loads(study.stand_in.partition("=")[2])["settings"]
+    [example] = load_task(str(study.answers), DataSettings(), "all").examples
+    asked = Problem("What are the rows for maps?", image=example.problem.image)
+    assert asyncio.run(dialogues.table_text(asked, **settings)) == "map | $4"
+
+
+def test_answers_without_their_tables_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    study = study_with_answers(tmp_path, "id,question,image,answer\n7,How much?,1.png,4\n")
+    with pytest.raises(UserError, match=r"Problem 7 of .*answers.* needs .* `table`"):
+        study.changes("few-ppo")
 
 
 def test_readings_are_compared_by_their_numbers():
