@@ -118,5 +118,6 @@ def run_study(study: Study, given: argparse.Namespace, config: str) -> None:
         raise UserError("A study takes its seeds from --seeds. Use that in place of --set seed=N.")
     keep_settings(study.out, config, list(study.overrides))
     for seed in given.seeds:
+        seeded = replace(study, seed=seed)
         for name in given.rows:
-            replace(study, seed=seed).measure(name, results_folder(given))
+            seeded.measure(name, results_folder(given))

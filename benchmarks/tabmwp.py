@@ -17,6 +17,7 @@ from immo.config.schema import Config
 from immo.core.episode import Call, Episode
 from immo.core.tool_calls import ERROR, RESULT
 from immo.data import Example, Task, load_task
+from immo.data.splits import ALL, SPLITS
 from immo.ensemble import Ensemble, open_ensemble
 from immo.evaluation.folder import EvalFolder
 from immo.evaluation.replies import read_replies
@@ -98,8 +99,8 @@ class TabMWP(Study):
     def stand_in(self) -> str:
         """A member is given a picture and not its example, so the stand-in looks the table up in a file."""
         data = load_config(CONFIGS / "society.yaml", self.overrides).data
-        tasks = [load_task("tabmwp", data, split, need_images=False) for split in ("train", "val", "test")]
-        tasks += [load_task(str(self.answers), data, "all")] if self.answers else []
+        tasks = [load_task("tabmwp", data, split, need_images=False) for split in SPLITS]
+        tasks += [load_task(str(self.answers), data, ALL)] if self.answers else []
         file = self.out / "tables.json"
         write_json(file, {"version": 1, "tables": dict(pair for task in tasks for pair in tables_of(task))})
         member = {"society": "examples/tabmwp/dialogues.py:table_text", "settings": {"file": str(file)}}
